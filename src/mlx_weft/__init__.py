@@ -1,0 +1,1 @@
+"""Weft: the inference server for vision-language models on MLX."""

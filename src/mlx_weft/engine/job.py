@@ -1,0 +1,44 @@
+"""What the engine is asked, and what it tells back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from mlx_weft.errors import WeftError
+from mlx_weft.events import Timing
+from mlx_weft.prompt import Prompt
+
+if TYPE_CHECKING:
+    from mlx_weft.engine.sampling import Sampler
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float | None = None
+    rivals: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class End:
+    reason: Literal["stop", "length", "cancelled"]
+    cached_tokens: int
+    timing: Timing
+
+
+# A job gets its tokens, the one that stopped it included, and then one `End` or one error.
+Update = Token | End | WeftError
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One continuation of one prompt. A request for `n` choices is `n` jobs with one id."""
+
+    id: str
+    prompt: Prompt
+    sampler: "Sampler"
+    max_tokens: int
+    stop_tokens: frozenset[int]
+    deliver: Callable[[Update], None]  # called on the engine's thread: it must not block
+    priority: int = 0
+    cache_salt: str = ""

@@ -1,0 +1,1 @@
+"""Loads a model and runs many sequences through it in one pass."""
