@@ -1,0 +1,1 @@
+"""The HTTP server: one thin adapter per protocol, and routes for operations."""
