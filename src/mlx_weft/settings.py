@@ -75,6 +75,7 @@ class ModelSettings:
     thinking_budget: int | None = None
     tool_parser: str | None = None  # None reads it from the chat template
     reasoning_parser: str | None = None
+    stream_interval: int = 1  # tokens in one streamed chunk
 
     # Limits
     max_request_tokens: int = 32768
