@@ -1,0 +1,96 @@
+"""One draw for a whole step. It only builds a graph, whose size does not depend on the rows."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_weft.engine.job import Token
+from mlx_weft.engine.sampling.choose import choose
+from mlx_weft.engine.sampling.sampler import Sampler
+from mlx_weft.errors import GenerationError
+
+
+class Draw:
+    """A step's tokens, perhaps not computed yet."""
+
+    def __init__(self, logits: mx.array, chosen: mx.array, samplers: Sequence[Sampler]) -> None:
+        self.tokens = mx.maximum(chosen, 0)  # the next step embeds these before anyone reads them
+        self._chosen = chosen
+        self._rivals = {row: s.logprobs for row, s in enumerate(samplers) if s.logprobs is not None}
+        self._scores: list[mx.array] = []
+        if self._rivals:
+            rows = mx.array(list(self._rivals))
+            self._scores = _score(logits[rows], self.tokens[rows], max(self._rivals.values()))
+        self.arrays = [self.tokens, chosen, *self._scores]
+
+    def read(self) -> list[Token | GenerationError]:
+        """Wait for the tokens. A row whose logits were not finite gets an error."""
+        chosen: list[int] = np.asarray(self._chosen).tolist()
+        results = [Token(token) if token >= 0 else _not_finite() for token in chosen]
+        scores = (np.asarray(array).tolist() for array in self._scores)
+        for (row, count), ids, logprobs in zip(self._rivals.items(), *scores, strict=True):
+            if chosen[row] >= 0:
+                rivals = sorted(zip(ids[1:], logprobs[1:], strict=True), key=_likeliest_first)
+                results[row] = Token(ids[0], logprobs[0], tuple(rivals[:count]))
+        return results
+
+
+def draw(
+    logits: mx.array, samplers: Sequence[Sampler], steps: Sequence[int], tuned: bool = False
+) -> Draw:
+    """Draw from `logits[i]` with `samplers[i]`, for place `steps[i]` of its reply."""
+    rows = [sampler.settings(step) for sampler, step in zip(samplers, steps, strict=True)]
+    settings = np.array(rows, np.float32)
+    chosen = choose(_penalize(logits, samplers), settings, _allowed(samplers, logits.shape[1]))
+    return Draw(logits, chosen, samplers)
+
+
+def _penalize(logits: mx.array, samplers: Sequence[Sampler]) -> mx.array:
+    """Apply every row's penalties and biases with one gather and one scatter."""
+    edits = {row: s.penalties for row, s in enumerate(samplers) if s.penalties.tokens}
+    if not edits:
+        return logits
+    vocab_size = logits.shape[1]
+    tokens = np.concatenate([edit.tokens for edit in edits.values()])
+    rows = np.repeat(list(edits), [len(edit.tokens) for edit in edits.values()])
+    real = tokens < vocab_size  # a prompt's placeholders may lie past the logits
+    places = mx.array((rows * vocab_size + tokens)[real])
+    divisors = mx.array(np.concatenate([edit.divisors for edit in edits.values()])[real])
+    shifts = mx.array(np.concatenate([edit.shifts for edit in edits.values()])[real])
+
+    flat = logits.astype(mx.float32).flatten()
+    old = flat[places]
+    flat[places] = mx.where(old > 0, old / divisors, old * divisors) + shifts
+    return flat.reshape(logits.shape)
+
+
+def _allowed(samplers: Sequence[Sampler], vocab_size: int) -> np.ndarray | None:
+    if not any(sampler.restricts for sampler in samplers):
+        return None
+    allowed = np.full((len(samplers), -(-vocab_size // 32)), 0xFFFFFFFF, np.uint32)
+    for sampler, bits in zip(samplers, allowed, strict=True):
+        sampler.restrict(bits)
+    return allowed
+
+
+def _score(logits: mx.array, tokens: mx.array, rivals: int) -> list[mx.array]:
+    """Each row's token and then its best rivals, and the model's own log probabilities of them."""
+    logits = logits.astype(mx.float32)
+    ids = tokens[:, None]
+    if rivals:
+        best = mx.argpartition(-logits, rivals - 1, axis=1)[:, :rivals]
+        ids = mx.concatenate([ids, best.astype(mx.int32)], axis=1)
+    total = mx.logsumexp(logits, axis=1, keepdims=True)
+    return [ids, mx.take_along_axis(logits, ids, axis=1) - total]
+
+
+def _likeliest_first(rival: tuple[int, float]) -> tuple[float, int]:
+    return -rival[1], rival[0]
+
+
+def _not_finite() -> GenerationError:
+    return GenerationError(
+        "The model gave logits that are not finite numbers. Its weights may be damaged, or may "
+        "overflow in float16: try --dtype bfloat16."
+    )
