@@ -1,0 +1,47 @@
+"""What sets each model family apart. A family that is not listed gets the defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Family:
+    # In which layers the placeholder tokens of one image attend to each other both ways.
+    two_way_media: Literal["none", "sliding", "all"] = "none"
+    # `pixel_values` is [1, tiles, 3, height, width], and each tile is encoded alone.
+    splits_into_tiles: bool = False
+    takes_video: bool = False
+    # The context length that the family's configs leave unsaid.
+    context_length: int = 4096
+    # Why media cannot join a packed step, if that is known without a check.
+    unpackable: str | None = None
+
+
+QWEN = Family(takes_video=True)
+
+FAMILIES: Mapping[str, Family] = MappingProxyType(
+    {
+        "gemma3": Family(two_way_media="all", context_length=131072),
+        "gemma4": Family(two_way_media="sliding", takes_video=True),
+        "idefics3": Family(splits_into_tiles=True),
+        "mllama": Family(unpackable="its language model reads images through cross-attention"),
+        "qwen2_5_vl": QWEN,
+        "qwen2_vl": QWEN,
+        "qwen3_5": QWEN,
+        "qwen3_5_moe": QWEN,
+        "qwen3_vl": QWEN,
+        "qwen3_vl_moe": QWEN,
+        "smolvlm": Family(splits_into_tiles=True, takes_video=True),
+    }
+)
+
+
+def family_of(model_type: str, config: Mapping[str, Any]) -> Family:
+    family = FAMILIES.get(model_type, Family())
+    text = config.get("text_config") or {}
+    # The small Gemma 4 models read images causally, and the large ones do not.
+    if model_type == "gemma4" and text.get("use_bidirectional_attention") != "vision":
+        return replace(family, two_way_media="none")
+    return family
