@@ -20,7 +20,7 @@ GROUP_SIZE = 64
 
 def load_module(checkpoint: Checkpoint, settings: ModelSettings) -> nn.Module:
     """Call this on the thread that will run the model: an MLX array belongs to its thread."""
-    with _corrected_folder(checkpoint) as folder:
+    with corrected_folder(checkpoint) as folder:
         module = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
     if settings.dtype != "auto":
         module.set_dtype(getattr(mx, settings.dtype))
@@ -31,7 +31,7 @@ def load_module(checkpoint: Checkpoint, settings: ModelSettings) -> nn.Module:
 
 
 @contextmanager
-def _corrected_folder(checkpoint: Checkpoint) -> Iterator[Path]:
+def corrected_folder(checkpoint: Checkpoint) -> Iterator[Path]:
     """mlx-vlm takes a config only from disk, so it gets links to the files and our config."""
     with tempfile.TemporaryDirectory(prefix="weft-") as name:
         folder = Path(name)

@@ -1,0 +1,51 @@
+"""Tiny checkpoints with random weights, in the form in which each family is published.
+
+    tiny_checkpoint("qwen2_5_vl")             # float32, written by transformers
+    tiny_checkpoint("qwen2_5_vl", "4bit")     # converted to MLX: see `Form`
+    tiny_checkpoint("llama", head_dim=64)     # with changes to the language model's config
+
+They are kept on disk between runs, so a test that only loads one does not import torch.
+"""
+
+import dataclasses
+import hashlib
+import shutil
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+
+from tests.support.tiny.table import TINY
+
+Form = Literal["float32", "bfloat16", "4bit", "6bit", "8bit", "mixed"]
+
+_HERE = Path(__file__).parent
+_STORE = Path(tempfile.gettempdir()) / "weft-tiny"
+
+
+def tiny_checkpoint(name: str, form: Form = "float32", **text_config) -> Path:
+    """The folder is shared: copy it before you change it."""
+    row = TINY[name]
+    row = dataclasses.replace(row, text=row.text | text_config)
+    folder = _STORE / _fingerprint(row) / f"{name}-{form}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            from tests.support.tiny import build
+
+            draft = Path(f"{folder}.draft")
+            shutil.rmtree(draft, ignore_errors=True)
+            if form == "float32":
+                build.write_checkpoint(row, draft)
+            else:
+                build.convert(tiny_checkpoint(name, **text_config), form, draft)
+            draft.rename(folder)
+    return folder
+
+
+def _fingerprint(row) -> str:
+    recipe = [repr(row), row.dialect.template(), (_HERE / "build.py").read_text()]
+    recipe += [version(library) for library in ("transformers", "tokenizers", "mlx-vlm")]
+    return hashlib.sha256("\n".join(recipe).encode()).hexdigest()[:16]

@@ -1,0 +1,116 @@
+"""Writes a row of the table to disk with transformers, and converts it with mlx-vlm."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from tests.support.tiny.dialects import Dialect
+from tests.support.tiny.table import TEXT, Tiny
+
+_CORPUS = """system user assistant model User: Assistant: What is in this image? Describe the
+picture, the video and the sound. Hello there! Tell me a long story about one, two, three things.
+Which of these is red, and which is blue? The answer is in the first frame of the second page.
+{"name": "weather", "arguments": {"city": "Oslo"}}\n\n"""
+
+
+def write_checkpoint(row: Tiny, folder: Path) -> None:
+    folder.mkdir()
+    _write_tokenizer(row, folder)
+    _write_model(row, folder)
+    files = {"processor": row.processor, "preprocessor": row.images}
+    for name, content in (files | {"video_preprocessor": row.videos}).items():
+        if content:
+            content = content | {"processor_class": row.processor["processor_class"]}
+            (folder / f"{name}_config.json").write_text(json.dumps(content))
+
+
+def _write_tokenizer(row: Tiny, folder: Path) -> None:
+    dialect = row.dialect
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TEXT["vocab_size"] - len(dialect.ordinary.split()),
+        special_tokens=dialect.special_tokens,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    # The numbers fill the vocabulary, so that every id that a model draws has a text.
+    tokenizer.train_from_iterator([_CORPUS] * 20 + [f" {n}" for n in range(500)], trainer)
+    tokenizer.add_tokens(dialect.ordinary.split())
+    if dialect.adds_bos:
+        bos = dialect.named["bos_token"]
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=f"{bos} $A", special_tokens=[(bos, dialect.id(bos))]
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": dialect.special_tokens[0]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | dialect.named))
+    (folder / "chat_template.jinja").write_text(dialect.template())
+
+
+def _write_model(row: Tiny, folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    text = TEXT | _token_ids(row.dialect) | json.loads(json.dumps(row.text))
+    special = row.dialect.special_tokens
+    top = {k: special.index(v) if v in special else v for k, v in row.top.items()}
+    torch.manual_seed(0)
+    if row.vision is None:
+        config = AutoConfig.for_model(row.model_type, **text, **top)
+        model = AutoModelForCausalLM.from_config(config)
+    else:
+        parts = {"text_config": text, "vision_config": dict(row.vision)}
+        config = AutoConfig.for_model(row.model_type, **parts, **top)
+        model = AutoModelForImageTextToText.from_config(config)
+
+    # Transformers' own weights are so small, or so even, that most mistakes would not show.
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim < 2:
+                weight += 0.1 * torch.randn_like(weight) + (0.5 if name.endswith("gate") else 0)
+            else:
+                inputs = weight.shape[-1] if weight.ndim == 3 else weight[0].numel()
+                weight.normal_(std=inputs**-0.5)
+    model.save_pretrained(folder)
+
+
+def _token_ids(dialect: Dialect) -> dict:
+    ids = {"eos_token_id": 0, "bos_token_id": None}
+    return ids | {
+        f"{name}_id": dialect.id(token)
+        for name, token in dialect.named.items()
+        if name in ("bos_token", "pad_token")
+    }
+
+
+def convert(source: Path, form: str, folder: Path) -> None:
+    """What `mlx_vlm.convert` does, from a config that mlx-vlm can read."""
+    import mlx.core as mx
+    from mlx_vlm.quant_utils import quantize_model
+    from mlx_vlm.utils import load_model, save_config, save_weights, skip_multimodal_module
+
+    from mlx_weft.checkpoint import find_checkpoint
+    from mlx_weft.models.loading import corrected_folder
+    from mlx_weft.settings import ModelSettings
+
+    def choose(path, _layer):
+        if skip_multimodal_module(path):
+            return False
+        if form == "mixed" and ("down_proj" in path or "v_proj" in path):
+            return {"group_size": 32, "bits": 6}
+        return True
+
+    checkpoint = find_checkpoint(ModelSettings(str(source)))
+    with corrected_folder(checkpoint) as corrected:
+        model, config = load_model(corrected), checkpoint.config
+    model.set_dtype(mx.bfloat16)
+    if form != "bfloat16":
+        bits = 4 if form == "mixed" else int(form[0])
+        model, config = quantize_model(model, config, 64, bits, quant_predicate=choose)
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    save_weights(folder, model)
+    save_config(config, folder / "config.json")

@@ -1,0 +1,270 @@
+"""The tiny models. A family is a row: where it differs from `TEXT`, and its processor's files."""
+
+from dataclasses import dataclass, field, replace
+
+from tests.support.tiny import dialects
+from tests.support.tiny.dialects import Dialect
+
+TEXT = dict(
+    vocab_size=512,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=16,
+    max_position_embeddings=4096,
+)
+
+
+@dataclass(frozen=True)
+class Tiny:
+    model_type: str
+    dialect: Dialect
+    text: dict = field(default_factory=dict)
+    vision: dict | None = None
+    top: dict = field(default_factory=dict)  # a special token in it stands for its id
+    processor: dict = field(default_factory=dict)  # processor_config.json
+    images: dict = field(default_factory=dict)  # preprocessor_config.json
+    videos: dict = field(default_factory=dict)  # video_preprocessor_config.json
+
+
+def rope(theta: float = 5000.0, kind: str = "default", **more) -> dict:
+    """The default theta is nobody's, so that a loader that passes over it is found out."""
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **more}}
+
+
+def changed(row: Tiny, model_type: str | None = None, **parts) -> Tiny:
+    merged = {name: getattr(row, name) | part for name, part in parts.items()}
+    return replace(row, model_type=model_type or row.model_type, **merged)
+
+
+def pixels(least: int, most: int) -> dict:
+    return {"size": {"shortest_edge": least, "longest_edge": most}}
+
+
+VIT = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
+QWEN_VIT = dict(hidden_size=32, intermediate_size=64, depth=2, num_heads=2, out_hidden_size=64)
+HALVES = dict(image_mean=[0.5] * 3, image_std=[0.5] * 3)
+EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
+SLIDING = dict(sliding_window=24, layer_types=["sliding_attention", "full_attention"])
+
+IDEFICS3 = Tiny(
+    "idefics3",
+    dialects.IDEFICS,
+    dict(model_type="llama") | rope(),
+    VIT | dict(image_size=64, patch_size=16),
+    dict(image_token_id="<image>", scale_factor=2),
+    dict(processor_class="Idefics3Processor", image_seq_len=4),
+    dict(image_processor_type="Idefics3ImageProcessor", size={"longest_edge": 128})
+    | dict(max_image_size={"longest_edge": 64}),
+)
+SMOLVLM = changed(
+    IDEFICS3,
+    "smolvlm",
+    processor=dict(processor_class="SmolVLMProcessor"),
+    images=dict(image_processor_type="SmolVLMImageProcessor")
+    | dict(video_sampling={"fps": 1, "max_frames": 64, "video_size": {"longest_edge": 64}}),
+)
+
+QWEN2_5_VL = Tiny(
+    "qwen2_5_vl",
+    dialects.QWEN,
+    rope(mrope_section=[2, 3, 3]),
+    QWEN_VIT | dict(window_size=56, fullatt_block_indexes=[1], tokens_per_second=2),
+    dict(image_token_id="<|image_pad|>", vision_start_token_id="<|vision_start|>")
+    | dict(video_token_id="<|video_pad|>", vision_end_token_id="<|vision_end|>"),
+    dict(processor_class="Qwen2_5_VLProcessor"),
+    dict(image_processor_type="Qwen2VLImageProcessor", min_pixels=56 * 56, max_pixels=140 * 140)
+    | dict(patch_size=14, temporal_patch_size=2, merge_size=2),
+)
+QWEN2_VL = replace(
+    changed(QWEN2_5_VL, "qwen2_vl", processor=dict(processor_class="Qwen2VLProcessor")),
+    vision=dict(embed_dim=32, hidden_size=64, depth=2, num_heads=2, mlp_ratio=2),
+)
+QWEN3_PATCHES = HALVES | dict(patch_size=16, temporal_patch_size=2, merge_size=2)
+QWEN3_VL = Tiny(
+    "qwen3_vl",
+    dialects.QWEN,
+    dict(num_hidden_layers=3) | rope(mrope_section=[4, 2, 2], mrope_interleaved=True),
+    QWEN_VIT | dict(num_position_embeddings=36, deepstack_visual_indexes=[0, 1]),
+    QWEN2_5_VL.top,
+    dict(processor_class="Qwen3VLProcessor"),
+    dict(image_processor_type="Qwen2VLImageProcessor") | QWEN3_PATCHES | pixels(64**2, 160**2),
+    dict(video_processor_type="Qwen3VLVideoProcessor") | QWEN3_PATCHES | pixels(64**2, 256**2),
+)
+DELTA = (
+    dict(num_hidden_layers=4, head_dim=32, linear_num_key_heads=1, linear_num_value_heads=2)
+    | dict(linear_key_head_dim=32, linear_value_head_dim=32)
+    | rope(mrope_section=[2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.25)
+)
+QWEN3_5 = replace(
+    QWEN3_VL, model_type="qwen3_5", text=DELTA, vision=QWEN_VIT | dict(num_position_embeddings=36)
+)
+
+GEMMA3_TEXT = SLIDING | dict(
+    query_pre_attn_scalar=24,
+    rope_parameters={
+        "sliding_attention": {"rope_type": "default", "rope_theta": 3000.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 50000.0, "factor": 8.0},
+    },
+)
+GEMMA3 = Tiny(
+    "gemma3",
+    dialects.GEMMA3,
+    GEMMA3_TEXT,
+    VIT | dict(image_size=112, patch_size=14, vision_use_head=False),
+    dict(mm_tokens_per_image=16, image_token_index="<image_soft_token>")
+    | dict(boi_token_index="<start_of_image>", eoi_token_index="<end_of_image>"),
+    dict(processor_class="Gemma3Processor", image_seq_length=16),
+    dict(image_processor_type="Gemma3ImageProcessor", size={"height": 112, "width": 112}),
+)
+
+GEMMA4_PATCHES = dict(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
+GEMMA4_SOUND = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, output_proj_dims=32)
+# As the small models are: embeddings for each layer, layers that share keys, and hearing.
+GEMMA4 = Tiny(
+    "gemma4",
+    dialects.GEMMA4,
+    dict(num_hidden_layers=4, sliding_window=24, layer_types=SLIDING["layer_types"] * 2)
+    | dict(global_head_dim=32, num_kv_shared_layers=2, use_double_wide_mlp=True)
+    | dict(vocab_size_per_layer_input=512, hidden_size_per_layer_input=16)
+    | dict(final_logit_softcapping=30.0),
+    VIT
+    | dict(num_hidden_layers=1, num_key_value_heads=2, head_dim=16, position_embedding_size=160)
+    | dict(patch_size=4, pooling_kernel_size=2, use_clipped_linears=True),
+    dict(image_token_id="<|image|>", boi_token_id="<|image>", eoi_token_id="<image|>")
+    | dict(audio_token_id="<|audio|>", boa_token_id="<|audio>", eoa_token_index="<audio|>")
+    | dict(video_token_id="<|video|>", audio_config=GEMMA4_SOUND),
+    dict(
+        processor_class="Gemma4Processor",
+        image_seq_length=70,
+        image_processor=dict(image_processor_type="Gemma4ImageProcessor") | GEMMA4_PATCHES,
+        video_processor=dict(video_processor_type="Gemma4VideoProcessor") | GEMMA4_PATCHES,
+        feature_extractor=dict(feature_extractor_type="Gemma4AudioFeatureExtractor"),
+    ),
+)
+# As the large ones are: experts, keys that serve as values, and images read both ways.
+GEMMA4_LARGE = changed(
+    GEMMA4,
+    text=SLIDING
+    | dict(num_hidden_layers=2, num_kv_shared_layers=0, hidden_size_per_layer_input=0)
+    | dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=64)
+    | dict(attention_k_eq_v=True, num_global_key_value_heads=1, use_double_wide_mlp=False)
+    | dict(use_bidirectional_attention="vision", sliding_window=96),
+    vision=dict(standardize=True, use_clipped_linears=False),
+    top=dict(audio_config=None),
+)
+
+LLAVA = Tiny(
+    "llava",
+    dialects.LLAVA,
+    dict(model_type="llama") | rope(),
+    VIT | dict(model_type="clip_vision_model", image_size=56, patch_size=14, num_hidden_layers=3),
+    dict(image_token_index="<image>", image_seq_length=16),
+    dict(processor_class="LlavaProcessor", patch_size=14, num_additional_image_tokens=1)
+    | dict(vision_feature_select_strategy="default"),
+    dict(image_processor_type="CLIPImageProcessor", size={"shortest_edge": 56}, crop_size=56),
+)
+YARN = dict(factor=16.0, original_max_position_embeddings=32, beta_fast=32.0, beta_slow=1.0)
+MISTRAL3 = Tiny(
+    "mistral3",
+    dialects.MISTRAL,
+    dict(model_type="ministral3", max_position_embeddings=512)
+    | rope(kind="yarn", **YARN, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1),
+    VIT | dict(model_type="pixtral", image_size=112, patch_size=14, head_dim=16, hidden_act="silu"),
+    dict(image_token_index="[IMG]"),
+    dict(processor_class="PixtralProcessor", patch_size=14, spatial_merge_size=2),
+    dict(image_processor_type="PixtralImageProcessor", size={"longest_edge": 112}, patch_size=14),
+)
+MISTRAL_TEXT = dict(model_type="mistral", sliding_window=None) | rope()
+PIXTRAL = replace(
+    changed(
+        MISTRAL3,
+        "llava",
+        top=dict(vision_feature_layer=-1, vision_feature_select_strategy="full"),
+        processor=dict(spatial_merge_size=1),
+        images=dict(size={"longest_edge": 70}),
+    ),
+    text=MISTRAL_TEXT,
+)
+LFM2_VL = Tiny(
+    "lfm2_vl",
+    dialects.LFM,
+    dict(model_type="lfm2", num_hidden_layers=3, layer_types=["conv", "full_attention", "conv"])
+    | dict(block_multiple_of=64)
+    | rope(),
+    VIT | dict(model_type="siglip2_vision_model", num_patches=16, vision_use_head=False),
+    dict(image_token_id="<image>", projector_hidden_size=64),
+    dict(processor_class="Lfm2VlProcessor"),
+    dict(image_processor_type="Lfm2VlImageProcessor", tile_size=64, max_tiles=4)
+    | dict(min_image_tokens=4, max_image_tokens=16, max_num_patches=64),
+)
+GLM_OCR = Tiny(
+    "glm_ocr",
+    dialects.GLM,
+    rope(mrope_section=[2, 3, 3], partial_rotary_factor=1.0),
+    QWEN_VIT,
+    dict(image_token_id="<|image|>", video_token_id="<|video|>")
+    | dict(image_start_token_id="<|begin_of_image|>", image_end_token_id="<|end_of_image|>")
+    | dict(video_start_token_id="<|begin_of_video|>", video_end_token_id="<|end_of_video|>"),
+    dict(processor_class="Glm46VProcessor"),
+    dict(image_processor_type="Glm46VImageProcessor") | pixels(56**2, 2 * 140**2),
+)
+PADDLEOCR_VL = Tiny(
+    "paddleocr_vl",
+    dialects.PADDLE,
+    rope(mrope_section=[2, 3, 3]),
+    VIT | dict(image_size=56),
+    dict(image_token_id="<|IMAGE_PLACEHOLDER|>", video_token_id="<|video_pad|>")
+    | dict(vision_start_token_id="<|IMAGE_START|>", vision_end_token_id="<|IMAGE_END|>")
+    | dict(tie_word_embeddings=False),
+    dict(processor_class="PaddleOCRVLProcessor"),
+    dict(image_processor_type="PaddleOCRVLImageProcessor", min_pixels=56**2, max_pixels=140**2),
+)
+LLAMA3_ROPE = rope(
+    kind="llama3",
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=64,
+)
+MLLAMA = Tiny(
+    "mllama",
+    dialects.LLAMA3,
+    dict(num_hidden_layers=3, cross_attention_layers=[1]) | LLAMA3_ROPE,
+    dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_global_layers=1)
+    | dict(attention_heads=2, image_size=28, intermediate_layers_indices=[0], vision_output_dim=64),
+    dict(image_token_index="<|image|>"),
+    dict(processor_class="MllamaProcessor"),
+    dict(image_processor_type="MllamaImageProcessor", size={"height": 28, "width": 28}),
+)
+
+TINY = {
+    "llama": Tiny("llama", dialects.CHATML, LLAMA3_ROPE),
+    "qwen2": Tiny("qwen2", dialects.CHATML, rope()),
+    "qwen3": Tiny("qwen3", dialects.CHATML, rope()),
+    "gemma3_text": Tiny("gemma3_text", dialects.GEMMA3, GEMMA3_TEXT),
+    "idefics3": IDEFICS3,
+    "granite_docling": changed(IDEFICS3, top=dict(tie_word_embeddings=True)),
+    "smolvlm": SMOLVLM,
+    "qwen2_vl": QWEN2_VL,
+    "qwen2_5_vl": QWEN2_5_VL,
+    "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": changed(QWEN3_VL, "qwen3_vl_moe", text=EXPERTS),
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": changed(
+        QWEN3_5, "qwen3_5_moe", text=EXPERTS | dict(shared_expert_intermediate_size=64)
+    ),
+    "gemma3": GEMMA3,
+    "gemma4": GEMMA4,
+    "gemma4_large": GEMMA4_LARGE,
+    "llava": LLAVA,
+    "mistral3": MISTRAL3,
+    "mistral_small": replace(MISTRAL3, text=MISTRAL_TEXT),
+    "pixtral": PIXTRAL,
+    "lfm2_vl": LFM2_VL,
+    "glm_ocr": GLM_OCR,
+    "paddleocr_vl": PADDLEOCR_VL,
+    "mllama": MLLAMA,
+}
