@@ -1,0 +1,40 @@
+# Every target does its own set-up, in .venv. It takes Python 3.11 or newer.
+
+MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
+ARGS ?=
+
+# A Mac's own python3 is too old, so look for a newer one beside it.
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3.14; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo $$python && break; done)
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: serve test lint clean
+
+serve: .venv/.serve
+	$(BIN)/weft serve $(MODEL) $(ARGS)
+
+test: .venv/.develop
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.develop
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf .venv build dist
+
+$(BIN)/pip:
+	$(if $(PYTHON),,$(error Weft needs Python 3.11 or newer. Install it, or set PYTHON))
+	$(PYTHON) -m venv .venv
+
+.venv/.serve: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/.develop: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --editable '.[test,lint]'
+	touch $@ .venv/.serve

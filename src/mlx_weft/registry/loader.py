@@ -1,0 +1,80 @@
+"""The slow work of a registry, kept off the event loop."""
+
+import asyncio
+import ctypes
+import gc
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeVar
+
+from mlx_weft.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from mlx_weft.engine import SharedMemory
+    from mlx_weft.instance import Instance
+
+T = TypeVar("T")
+
+
+class Loader:
+    """Builds instances through the factory, all under one budget if there is one.
+
+    MLX and transformers take seconds to import, so that happens on a load's thread too.
+    """
+
+    def __init__(self, memory_bytes: int | None) -> None:
+        self._memory_bytes = memory_bytes
+        self._memory: SharedMemory | None = None
+        self._lock = threading.Lock()
+
+    async def weigh(self, settings: ModelSettings) -> int:
+        """The size of a model's weight files, which are fetched if need be."""
+        return await _in_thread(lambda: self._weigh(settings))
+
+    async def load(self, settings: ModelSettings) -> "Instance":
+        return await _in_thread(lambda: self._load(settings))
+
+    async def unload(self, instance: "Instance") -> None:
+        await _in_thread(instance.close)
+
+    async def sweep(self) -> None:
+        """Hand the memory of a model that nothing refers to back to the system."""
+        await _in_thread(_sweep)
+
+    def _weigh(self, settings: ModelSettings) -> int:
+        with self._lock:
+            from mlx_weft.checkpoint import find_checkpoint
+        return find_checkpoint(settings).weight_bytes
+
+    def _load(self, settings: ModelSettings) -> "Instance":
+        # Two threads that import transformers at once can each see half of it.
+        with self._lock:
+            from mlx_weft.engine import SharedMemory
+            from mlx_weft.factory import build_instance
+
+            if self._memory is None and self._memory_bytes is not None:
+                self._memory = SharedMemory(self._memory_bytes)
+        return build_instance(settings, self._memory)
+
+
+def _sweep() -> None:
+    gc.collect()
+    # glibc keeps freed pages for the process until it is asked. Other allocators lack the call.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, takes no worker from requests and does not hold up an exit."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:  # noqa: BLE001 - raised again where it is awaited
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, name="weft-loader", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
