@@ -1,0 +1,107 @@
+"""One loaded model: conversations in, events out. The server and the Python API both use this."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from mlx_weft.checkpoint import Checkpoint
+from mlx_weft.conversation import Conversation, RawText
+from mlx_weft.engine import Engine
+from mlx_weft.errors import Overloaded, Unavailable
+from mlx_weft.options import Options
+from mlx_weft.prompts import Prompter
+from mlx_weft.replies import Plan, Planner, Reply, Vocabulary
+from mlx_weft.settings import ModelSettings
+from mlx_weft.status import EngineStatus, ModelInfo
+
+__all__ = ["Instance", "Reply"]
+
+T = TypeVar("T")
+WORKERS = 4
+
+
+class Instance:
+    """Any thread and any event loop may use it."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: ModelSettings,
+        prompter: Prompter,
+        engine: Engine,
+        info: ModelInfo,
+    ) -> None:
+        self.info = info
+        self.settings = settings
+        self._prompter = prompter
+        self._engine = engine
+        self._vocabulary = Vocabulary(
+            prompter.tokenizer.backend_tokenizer, engine.vocab_size, prompter.end_tokens
+        )
+        self._planner = Planner(
+            settings, checkpoint.generation_config, prompter, self._vocabulary, info.context_length
+        )
+        # Two pools, so that text never waits behind a slow download or a long video.
+        self._text_workers = ThreadPoolExecutor(WORKERS, "weft-text")
+        self._media_workers = ThreadPoolExecutor(WORKERS, "weft-media")
+        self._places = threading.Semaphore(
+            settings.engine.max_waiting + settings.engine.max_num_seqs
+        )
+
+    async def generate(
+        self, source: Conversation | RawText, options: Options, request_id: str
+    ) -> Reply:
+        """Start a reply. Whatever can be refused is raised here, before anything streams."""
+        self._planner.check(source, options)
+        self._engine.check_room()
+        plan = await self._prepare(source, lambda: self._plan(source, options))
+        # Nothing is awaited from here on, so a cancelled call never leaves a job in the engine.
+        reply = Reply(request_id, plan, self._engine.cancel, self.settings.stream_interval)
+        self._engine.submit(reply.jobs)
+        return reply
+
+    async def prompt_tokens(self, source: Conversation | RawText) -> tuple[int, ...]:
+        return await self._prepare(source, lambda: self._prompter.build(source).tokens)
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._vocabulary.encode(text, add_special_tokens)
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        self._vocabulary.check(tokens, "tokens")
+        return self._vocabulary.decode(tokens)
+
+    def cancel(self, request_id: str) -> bool:
+        return self._engine.cancel(request_id)
+
+    def status(self) -> EngineStatus:
+        return self._engine.status()
+
+    def clear_caches(self, media: bool = True) -> None:
+        self._engine.clear_caches(media)
+
+    def close(self) -> None:
+        """Open requests fail with `Unavailable`, and the model's memory returns."""
+        self._engine.close()
+        self._text_workers.shutdown(wait=False)
+        self._media_workers.shutdown(wait=False)
+
+    def _plan(self, source: Conversation | RawText, options: Options) -> Plan:
+        self._engine.check_room()  # again: the queue may have filled while this waited for a worker
+        prompt = self._prompter.build(source, whole=self._engine.batching != "all")
+        return self._planner.plan(source, prompt, options)
+
+    async def _prepare(self, source: Conversation | RawText, work: Callable[[], T]) -> T:
+        """Run `work` off the event loop. The line for the workers is bounded, like the engine's."""
+        has_media = isinstance(source, Conversation) and source.media
+        workers = self._media_workers if has_media else self._text_workers
+        if not self._places.acquire(blocking=False):
+            raise Overloaded("Too many prompts are being prepared. Try again in a moment.")
+        try:
+            future = workers.submit(work)
+        except RuntimeError as error:
+            self._places.release()
+            raise Unavailable("The model has been unloaded. Load it again.") from error
+        future.add_done_callback(lambda _: self._places.release())
+        return await asyncio.wrap_future(future)

@@ -1,0 +1,132 @@
+"""Compile a request's format and tool choice into an llguidance matcher."""
+
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+
+from mlx_weft.conversation import Tool
+from mlx_weft.errors import RequestError
+from mlx_weft.options import Format
+from mlx_weft.replies.call_formats import CallFormat
+from mlx_weft.replies.shape import Shape
+from mlx_weft.replies.vocabulary import Vocabulary
+
+# One layout only: given free whitespace, a weak model writes blank lines up to its limit.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+COMBINING_KEYWORDS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary, max_bytes: int) -> None:
+        self._vocabulary = vocabulary
+        self._max_bytes = max_bytes
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def tokenizer(self) -> LLTokenizer:
+        """Made on first use, since it takes time and memory that most servers never need."""
+        with self._lock:
+            if self._tokenizer is None:
+                source = self._vocabulary.tokenizer
+                size = max(self._vocabulary.size, source.get_vocab_size())
+                ends = sorted(self._vocabulary.end_tokens) or None
+                try:
+                    self._tokenizer = LLTokenizer(source.to_str(), size, ends)
+                except ValueError as error:
+                    raise RequestError(
+                        f"This model's tokenizer cannot follow a grammar ({error}). Leave out the "
+                        "response format and any forced tool choice."
+                    ) from error
+            return self._tokenizer
+
+    def compile(self, form: Format | None, shape: Shape) -> LLMatcher | None:
+        """With both a format and tools on offer, the reply is either calls or that format."""
+        if not (form or shape.must_call):
+            return None
+        param = "tools" if shape.must_call else "response_format"
+        try:
+            grammar = self._grammar(None if shape.must_call else form, shape)
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
+            matcher.compute_bitmask()
+            if matcher.is_error():
+                raise ValueError(matcher.get_error())
+            if warnings := matcher.get_grammar_warnings():
+                raise ValueError(warnings[0])
+        except (ValueError, TypeError, RecursionError) as error:
+            what = form.kind.replace("_", " ") if form and not shape.must_call else "tool's schema"
+            reason = " ".join(str(error).split())[:400]
+            raise RequestError(f"The {what} cannot be enforced: {reason}", param) from error
+        return matcher
+
+    def _grammar(self, form: Format | None, shape: Shape) -> str:
+        schemas = [tool.parameters for tool in shape.tools.values()]
+        size = len(json.dumps([form and form.value, *schemas], ensure_ascii=False).encode())
+        if size > self._max_bytes:
+            raise ValueError(
+                f"it takes {size} bytes, and the limit is {self._max_bytes}. Shorten it, or raise "
+                "--max-schema-bytes."
+            )
+        grammars = [{**_answer(form), "name": "answer"}] if form else []
+        if shape.calls:
+            start = "start: calls | @answer" if form else "start: calls"
+            grammars.insert(0, {"lark_grammar": f"{start}\n{self._calls(shape.calls, shape)}"})
+            for index, tool in enumerate(shape.tools.values()):
+                grammars.append({**_json(_arguments_schema(tool)), "name": f"arguments_{index}"})
+        return json.dumps({"grammars": grammars})
+
+    def _calls(self, form: CallFormat, shape: Shape) -> str:
+        """Lark rules for calls in JSON, between the family's own marks."""
+        heads = (_literal(f'{{"name": {_literal(name)}, "arguments":') for name in shape.tools)
+        bodies = " | ".join(f'{head} " " @arguments_{i} "}}"' for i, head in enumerate(heads))
+        gap = r'"\n"' if form.close else ""
+        more = "" if shape.single_call else r'("\n"? call)*'
+        call = f"{self._mark(form.open)} {gap} ({bodies}) {gap} {self._mark(form.close)}"
+        return f"calls: call {more}\ncall: {call}"
+
+    def _mark(self, text: str) -> str:
+        """llguidance never matches a control token by its spelling, only by its id."""
+        token = self._vocabulary.tokenizer.token_to_id(text)
+        if token is not None and self.tokenizer.is_special_token(token):
+            return f"<[{token}]>"
+        return _literal(text) if text else ""
+
+
+def _answer(form: Format) -> dict[str, Any]:
+    match form.kind, form.value:
+        case "json_object", _:
+            return _json({"type": "object"})
+        case "json_schema", str(text):
+            return _json(json.loads(text))
+        case "json_schema", schema:
+            return _json(schema)
+        case "choice", [*choices] if choices and all(isinstance(c, str) and c for c in choices):
+            return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, choices))}
+        case "choice", _:
+            raise ValueError("give a list of one or more strings, none of them empty.")
+        case (("regex" | "grammar") as kind, str(text)) if text:
+            return json.loads(grammar_from(kind, text))["grammars"][0]
+    raise ValueError("give it as a string that is not empty.")
+
+
+def _json(schema: Any) -> dict[str, Any]:
+    if not isinstance(schema, Mapping):
+        raise ValueError("a schema must be a JSON object.")
+    return {"json_schema": {**schema, "x-guidance": JSON_LAYOUT}}
+
+
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    """A function takes the parameters that it lists and no others, unless it says so."""
+    schema = {**tool.parameters, "type": "object"}
+    listed = set(schema.get("required", ())) <= set(schema.get("properties", ()))
+    if listed and COMBINING_KEYWORDS.isdisjoint(schema):
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

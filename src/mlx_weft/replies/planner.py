@@ -1,0 +1,167 @@
+"""Decide how a request is answered: its prompt, its limits, its samplers and its readers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from llguidance import LLMatcher
+
+from mlx_weft.conversation import Conversation, RawText, Text, Tool
+from mlx_weft.engine.sampling import Constraint, Sampler
+from mlx_weft.errors import ModelError, PromptTooLong, RequestError
+from mlx_weft.options import Options
+from mlx_weft.prompt import Prompt
+from mlx_weft.replies.call_formats import TAGGED, find_call_format
+from mlx_weft.replies.checks import check_options, check_sampling, model_defaults, over
+from mlx_weft.replies.choice import Choice
+from mlx_weft.replies.constraints import Grammar, Thinking
+from mlx_weft.replies.grammars import Grammars
+from mlx_weft.replies.reasoning import (
+    Phase,
+    ReasoningFormat,
+    ReasoningReader,
+    find_reasoning_format,
+)
+from mlx_weft.replies.shape import Shape
+from mlx_weft.replies.vocabulary import Vocabulary
+from mlx_weft.settings import ModelSettings
+
+
+class Template(Protocol):
+    """What a reply's form depends on in the prompter."""
+
+    @property
+    def chat_template(self) -> str | None: ...
+
+    @property
+    def knows_tools(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    prompt: Prompt
+    options: Options
+    max_tokens: int
+    choices: list[tuple[Sampler, Choice]]
+
+
+class Planner:
+    """Knows one model's defaults and formats. Safe on any thread."""
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        generation_config: Mapping[str, Any],
+        template: Template,
+        vocabulary: Vocabulary,
+        context_length: int,
+    ) -> None:
+        self._settings = settings
+        self._vocabulary = vocabulary
+        self._context_length = context_length
+        self._grammars = Grammars(vocabulary, settings.max_schema_bytes)
+
+        text = template.chat_template or ""
+        self._reasoning = find_reasoning_format(settings.reasoning_parser, text)
+        own_calls = find_call_format(settings.tool_parser, text)
+        # A template that knows no tools gets them in plain words, with a request for tagged JSON.
+        self._calls = own_calls if template.knows_tools else TAGGED
+
+        self._sampling = over(settings.sampling, model_defaults(generation_config))
+        try:
+            check_sampling(self._sampling)
+        except RequestError as error:
+            raise ModelError(
+                f"A default from the flags or from generation_config.json is wrong: {error}"
+            ) from error
+
+    def check(self, source: Conversation | RawText, options: Options) -> None:
+        """All that can be refused before any media is read."""
+        check_options(options, self._settings.max_request_tokens)
+        self._vocabulary.check(list(options.sampling.logit_bias), "logit_bias")
+        self._vocabulary.check(options.stop_token_ids, "stop_token_ids")
+        if isinstance(source, RawText) and not isinstance(source.content, str):
+            self._vocabulary.check(source.content, "prompt")
+
+    def plan(self, source: Conversation | RawText, prompt: Prompt, options: Options) -> Plan:
+        """Slow where there is a grammar to compile or a long prompt to count."""
+        max_tokens = min(options.max_tokens or self._settings.max_tokens, self._room(prompt))
+        shape = Shape() if isinstance(source, RawText) else self._shape(source, prompt, options)
+        matcher = self._grammars.compile(options.format, shape)
+        sampling = over(options.sampling, self._sampling)
+        choices = []
+        for index in range(options.n):
+            constraint = self._constraint(matcher, shape, options)
+            sampler = Sampler(
+                sampling,
+                prompt.tokens,
+                choice=index,
+                logprobs=options.logprobs,
+                constraint=constraint,
+            )
+            choices.append((sampler, Choice(index, self._vocabulary, options, shape)))
+        return Plan(prompt, options, max_tokens, choices)
+
+    def _room(self, prompt: Prompt) -> int:
+        length = len(prompt.tokens)
+        if not length:
+            raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
+        if length >= self._context_length:
+            media = sum(span.end - span.start for span in prompt.spans)
+            share = f", {media} of them for media" if media else ""
+            fix = "Shorten the text, or send less or smaller media." if media else "Shorten it."
+            raise PromptTooLong(
+                f"The prompt takes {length} tokens{share}. This model's maximum context length is "
+                f"{self._context_length} tokens, reply included. {fix}"
+            )
+        return self._context_length - length
+
+    def _shape(self, conversation: Conversation, prompt: Prompt, options: Options) -> Shape:
+        shape = Shape(opens_text=not (conversation.continue_final_message or options.format))
+        if marks := self._reasoning:
+            shape = replace(shape, reasoning=marks, phase=self._phase(marks, conversation, prompt))
+
+        choice = conversation.tool_choice
+        named = isinstance(choice, Tool)
+        tools = {tool.name: tool for tool in conversation.tools}
+        if isinstance(choice, Tool):
+            tools = {choice.name: tools.get(choice.name, choice)}
+        must_call = named or choice == "required"
+        if must_call and not tools:
+            raise RequestError(
+                "`tool_choice` demands a call, but there are no tools.", "tool_choice"
+            )
+        if choice == "none" or not tools:
+            return shape
+        if not (self._calls or must_call):
+            raise RequestError(
+                "Weft does not know how this model spells a tool call. Name its format with "
+                '--tool-call-parser, or set `tool_choice` to "required" or to one function.',
+                "tools",
+            )
+        return replace(
+            shape,
+            calls=self._calls or TAGGED,
+            tools=tools,
+            must_call=must_call,
+            single_call=named or not conversation.parallel_tool_calls,
+        )
+
+    def _phase(self, marks: ReasoningFormat, conversation: Conversation, prompt: Prompt) -> Phase:
+        if not conversation.continue_final_message:
+            return marks.phase_after(self._vocabulary.decode(prompt.tokens[-16:]))
+        reader = ReasoningReader(marks, "undecided")
+        reader.feed("".join(p.text for p in conversation.messages[-1].parts if isinstance(p, Text)))
+        return reader.phase
+
+    def _constraint(
+        self, matcher: LLMatcher | None, shape: Shape, options: Options
+    ) -> Constraint | None:
+        grammar = Grammar(matcher.deep_copy(), self._vocabulary) if matcher else None
+        budget = options.thinking_budget
+        if budget is None:
+            budget = self._settings.thinking_budget
+        if not shape.reasoning or shape.phase == "content" or (budget is None and not grammar):
+            return grammar
+        reader = ReasoningReader(shape.reasoning, shape.phase)
+        return Thinking(reader, self._vocabulary, budget, grammar)
