@@ -31,8 +31,13 @@ class Checkpoint:
     modalities: frozenset[Modality]
     context_length: int
     generation_config: dict[str, Any]
-    weight_bytes: int
     family: Family
+    weight_files: tuple[Path, ...]
+    weight_names: frozenset[str]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.weight_files)
 
 
 def find_checkpoint(settings: ModelSettings) -> Checkpoint:
@@ -47,15 +52,17 @@ def find_checkpoint(settings: ModelSettings) -> Checkpoint:
     model_type = _model_type(config)
     family = family_of(model_type, config)
     files = _weight_files(folder, settings.model)
+    names = _weight_names(files)
     return Checkpoint(
         folder=folder,
         config=config,
         model_type=model_type,
-        modalities=_modalities(config, _weight_names(files), family),
+        modalities=_modalities(config, "\n".join(names), family),
         context_length=_context_length(config, family, settings),
         generation_config=_read_json(folder / "generation_config.json"),
-        weight_bytes=sum(file.stat().st_size for file in files),
         family=family,
+        weight_files=tuple(files),
+        weight_names=names,
     )
 
 
@@ -114,7 +121,7 @@ def _weight_files(folder: Path, name: str) -> list[Path]:
     return files
 
 
-def _weight_names(files: list[Path]) -> str:
+def _weight_names(files: list[Path]) -> frozenset[str]:
     names: list[str] = []
     for file in files:
         try:
@@ -122,7 +129,7 @@ def _weight_names(files: list[Path]) -> str:
                 names += weights.keys()
         except (SafetensorError, OSError) as error:
             raise ModelError(f"{file} is damaged: {error}. Download the model again.") from None
-    return "\n".join(names)
+    return frozenset(names)
 
 
 def _modalities(config: dict[str, Any], weights: str, family: Family) -> frozenset[Modality]:

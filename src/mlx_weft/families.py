@@ -13,6 +13,12 @@ class Family:
     # `pixel_values` is [1, tiles, 3, height, width], and each tile is encoded alone.
     splits_into_tiles: bool = False
     takes_video: bool = False
+    # A clip is a row of one-tile images, each with its time.
+    video_as_frames: bool = False
+    # Transformers' processor class, where it must be used in place of mlx-vlm's.
+    processor: str | None = None
+    # A pattern for the special tokens that a user may type: a page reader's commands.
+    task_tokens: str = ""
     # The context length that the family's configs leave unsaid.
     context_length: int = 4096
     # Why media cannot join a packed step, if that is known without a check.
@@ -20,12 +26,16 @@ class Family:
 
 
 QWEN = Family(takes_video=True)
+IDEFICS = Family(splits_into_tiles=True, processor="Idefics3Processor")
 
 FAMILIES: Mapping[str, Family] = MappingProxyType(
     {
+        "deepseekocr": Family(task_tokens=r"<\|/?(grounding|ref|det)\|>"),
         "gemma3": Family(two_way_media="all", context_length=131072),
         "gemma4": Family(two_way_media="sliding", takes_video=True),
-        "idefics3": Family(splits_into_tiles=True),
+        "idefics3": replace(
+            IDEFICS, task_tokens=r"<loc_\d+>|<loc_|<(formula|code|chart|otsl|doctag)>"
+        ),
         "mllama": Family(unpackable="its language model reads images through cross-attention"),
         "qwen2_5_vl": QWEN,
         "qwen2_vl": QWEN,
@@ -33,7 +43,7 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
         "qwen3_5_moe": QWEN,
         "qwen3_vl": QWEN,
         "qwen3_vl_moe": QWEN,
-        "smolvlm": Family(splits_into_tiles=True, takes_video=True),
+        "smolvlm": replace(IDEFICS, takes_video=True, video_as_frames=True),
     }
 )
 

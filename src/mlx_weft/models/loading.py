@@ -1,27 +1,30 @@
 """From a checkpoint's files to mlx-vlm's model, in the precision that was asked for."""
 
+import copy
 import json
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_vlm.utils import load_model, skip_multimodal_module
+from mlx_vlm import utils as vlm
 
 from mlx_weft.checkpoint import Checkpoint
 from mlx_weft.errors import ModelError
-from mlx_weft.models.quirks.configs import corrected_config
+from mlx_weft.models.quirks import Quirks, quirks_of
+from mlx_weft.models.quirks.common import Weights
 from mlx_weft.settings import ModelSettings
 
-GROUP_SIZE = 64
+_GROUP_SIZE = 64
+_PARTS = {"VisionModel": "vision", "LanguageModel": "text", "AudioModel": "audio"}
 
 
 def load_module(checkpoint: Checkpoint, settings: ModelSettings) -> nn.Module:
     """Call this on the thread that will run the model: an MLX array belongs to its thread."""
-    with corrected_folder(checkpoint) as folder:
-        module = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
+    quirks = quirks_of(checkpoint)
+    foreign = "quantization_config" in quirks.config and "quantization" not in quirks.config
+    module = (_convert if foreign else _assemble)(checkpoint, quirks, settings.trust_remote_code)
+    quirks.fix_module(module)
     if settings.dtype != "auto":
         module.set_dtype(getattr(mx, settings.dtype))
     if settings.quantize:
@@ -30,16 +33,43 @@ def load_module(checkpoint: Checkpoint, settings: ModelSettings) -> nn.Module:
     return module
 
 
-@contextmanager
-def corrected_folder(checkpoint: Checkpoint) -> Iterator[Path]:
-    """mlx-vlm takes a config only from disk, so it gets links to the files and our config."""
+def _assemble(checkpoint: Checkpoint, quirks: Quirks, trusted: bool) -> nn.Module:
+    """mlx-vlm's steps of loading, with the family's corrections between them."""
+    config = copy.deepcopy(quirks.config)
+    package, _ = vlm.get_model_and_args(config, checkpoint.folder, trust_remote_code=trusted)
+    config.setdefault("text_config", config.pop("llm_config", {}))
+    config = {"vision_config": {}, "audio_config": {}} | config
+    parsed = package.ModelConfig.from_dict(config)
+    vlm.update_module_configs(parsed, package, config, [*_PARTS.values(), "perceiver", "projector"])
+    module = package.Model(parsed)
+
+    weights: Weights = {}
+    for file in checkpoint.weight_files:
+        weights |= mx.load(str(file), format="safetensors")
+    weights = vlm.sanitize_weights(module, quirks.fix_weights(weights))
+    for class_name, part in _PARTS.items():
+        if hasattr(package, class_name) and hasattr(parsed, f"{part}_config"):
+            part_config = getattr(parsed, f"{part}_config")
+            weights = vlm.sanitize_weights(getattr(package, class_name), weights, part_config)
+    weights = quirks.fit_weights(weights, module)
+
+    # Some families rename the layers of a mixed quantization while they parse their config.
+    if "quantization" in config and getattr(parsed, "quantization", None):
+        config["quantization"] = parsed.quantization
+    return vlm.load_model_weights(
+        module, config, weights, checkpoint.folder, lazy=True, declared_keys=set()
+    )
+
+
+def _convert(checkpoint: Checkpoint, quirks: Quirks, trusted: bool) -> nn.Module:
+    """FP8, AWQ and their like. mlx-vlm converts them, and takes the config only from disk."""
     with tempfile.TemporaryDirectory(prefix="weft-") as name:
         folder = Path(name)
-        (folder / "config.json").write_text(json.dumps(corrected_config(checkpoint)))
+        (folder / "config.json").write_text(json.dumps(quirks.config))
         for file in checkpoint.folder.iterdir():
             if file.name != "config.json":
                 (folder / file.name).symlink_to(file)
-        yield folder
+        return vlm.load_model(folder, lazy=True, trust_remote_code=trusted)
 
 
 def _quantize(module: nn.Module, checkpoint: Checkpoint, settings: ModelSettings) -> None:
@@ -49,10 +79,8 @@ def _quantize(module: nn.Module, checkpoint: Checkpoint, settings: ModelSettings
     familys_choice = getattr(module.language_model, "quant_predicate", None)
 
     def choose(path: str, layer: nn.Module) -> bool | dict:
-        if skip_multimodal_module(path) or not hasattr(layer, "to_quantized"):
-            return False
-        if layer.weight.shape[-1] % GROUP_SIZE:
+        if not hasattr(layer, "to_quantized") or layer.weight.shape[-1] % _GROUP_SIZE:
             return False
         return familys_choice(path, layer) if familys_choice else True
 
-    nn.quantize(module.language_model, GROUP_SIZE, settings.quantize, class_predicate=choose)
+    nn.quantize(module.language_model, _GROUP_SIZE, settings.quantize, class_predicate=choose)

@@ -88,13 +88,12 @@ def _token_ids(dialect: Dialect) -> dict:
 
 
 def convert(source: Path, form: str, folder: Path) -> None:
-    """What `mlx_vlm.convert` does, from a config that mlx-vlm can read."""
-    import mlx.core as mx
+    """What `mlx_vlm.convert` does, but for loading, which it cannot do for every family."""
     from mlx_vlm.quant_utils import quantize_model
-    from mlx_vlm.utils import load_model, save_config, save_weights, skip_multimodal_module
+    from mlx_vlm.utils import save_config, save_weights, skip_multimodal_module
 
     from mlx_weft.checkpoint import find_checkpoint
-    from mlx_weft.models.loading import corrected_folder
+    from mlx_weft.models.loading import load_module
     from mlx_weft.settings import ModelSettings
 
     def choose(path, _layer):
@@ -104,10 +103,9 @@ def convert(source: Path, form: str, folder: Path) -> None:
             return {"group_size": 32, "bits": 6}
         return True
 
-    checkpoint = find_checkpoint(ModelSettings(str(source)))
-    with corrected_folder(checkpoint) as corrected:
-        model, config = load_model(corrected), checkpoint.config
-    model.set_dtype(mx.bfloat16)
+    settings = ModelSettings(str(source), dtype="bfloat16")
+    checkpoint = find_checkpoint(settings)
+    model, config = load_module(checkpoint, settings), checkpoint.config
     if form != "bfloat16":
         bits = 4 if form == "mixed" else int(form[0])
         model, config = quantize_model(model, config, 64, bits, quant_predicate=choose)

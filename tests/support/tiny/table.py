@@ -1,4 +1,5 @@
 """The tiny models. A family is a row: where it differs from `TEXT`, and its processor's files."""
+# ruff: noqa: C408  # keywords read better than quoted keys in a table this long
 
 from dataclasses import dataclass, field, replace
 
@@ -214,11 +215,11 @@ GLM_OCR = Tiny(
 PADDLEOCR_VL = Tiny(
     "paddleocr_vl",
     dialects.PADDLE,
-    rope(mrope_section=[2, 3, 3]),
+    dict(hidden_size=1024, intermediate_size=64, num_hidden_layers=1)  # mlx-vlm fixes the width
+    | rope(mrope_section=[2, 3, 3]),
     VIT | dict(image_size=56),
     dict(image_token_id="<|IMAGE_PLACEHOLDER|>", video_token_id="<|video_pad|>")
-    | dict(vision_start_token_id="<|IMAGE_START|>", vision_end_token_id="<|IMAGE_END|>")
-    | dict(tie_word_embeddings=False),
+    | dict(vision_start_token_id="<|IMAGE_START|>", vision_end_token_id="<|IMAGE_END|>"),
     dict(processor_class="PaddleOCRVLProcessor"),
     dict(image_processor_type="PaddleOCRVLImageProcessor", min_pixels=56**2, max_pixels=140**2),
 )

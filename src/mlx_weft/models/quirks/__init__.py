@@ -1,1 +1,23 @@
-"""Corrections to mlx-vlm, where it does not compute what a family's makers do."""
+"""Corrections to mlx-vlm, where it would not compute what a family's makers do."""
+
+from mlx_weft.checkpoint import Checkpoint
+from mlx_weft.models.quirks import gemma, others, qwen
+from mlx_weft.models.quirks.common import Quirks
+
+
+def quirks_of(checkpoint: Checkpoint) -> Quirks:
+    kinds: dict[str, type[Quirks]] = {
+        "gemma3": gemma.Gemma3,
+        "gemma3_text": gemma.Gemma3,
+        "lfm2_vl": others.Lfm2,
+        "llava": others.Llava,
+        "mllama": others.Mllama,
+        "paddleocr_vl": others.PaddleOcr,
+        "qwen2_5_vl": qwen.Qwen2,
+        "qwen2_vl": qwen.Qwen2,
+        "qwen3_5": qwen.Qwen3,
+        "qwen3_5_moe": qwen.Qwen3,
+        "qwen3_vl": qwen.Qwen3,
+        "qwen3_vl_moe": qwen.Qwen3Experts,
+    }
+    return kinds.get(checkpoint.model_type, Quirks)(checkpoint)
