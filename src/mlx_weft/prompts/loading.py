@@ -1,0 +1,76 @@
+"""Loads a checkpoint's processor and tokenizer, without torch and without running its code."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from mlx_weft.checkpoint import Checkpoint
+from mlx_weft.errors import ModelError
+
+# transformers 5 nests these in processor_config.json, and mlx-vlm often looks only for the files.
+_NESTED = {
+    "image_processor": "preprocessor_config.json",
+    "video_processor": "video_preprocessor_config.json",
+}
+
+
+def load_processor(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    """The processor of a model that takes media, and the bare tokenizer of one that does not."""
+    try:
+        with tempfile.TemporaryDirectory() as view:
+            _mirror(checkpoint.folder, Path(view), trust_remote_code)
+            loader = _choose_loader(checkpoint)
+            return loader.from_pretrained(view, trust_remote_code=trust_remote_code)
+    except Exception as error:  # a hundred loaders, which fail in every way
+        reason = str(error).strip().partition("\n")[0].replace(view, str(checkpoint.folder))
+        advice = "Check that its files are whole."
+        if not trust_remote_code and any(checkpoint.folder.glob("*.py")):
+            advice = "If it needs the code that it comes with, pass --trust-remote-code."
+        raise ModelError(
+            f"The tokenizer or processor in {checkpoint.folder} cannot be loaded "
+            f"({type(error).__name__}: {reason}). {advice}"
+        ) from error
+
+
+def find_chat_template(folder: Path, processor: Any, tokenizer: Any) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text(encoding="utf-8")
+    if (path := folder / "chat_template.json").exists():
+        return json.loads(path.read_bytes())["chat_template"]
+    template = getattr(processor, "chat_template", None) or tokenizer.chat_template
+    return template.get("default") if isinstance(template, dict) else template
+
+
+def _choose_loader(checkpoint: Checkpoint) -> Any:
+    if not checkpoint.modalities:
+        return transformers.AutoTokenizer
+    if checkpoint.family.processor:
+        return getattr(transformers, checkpoint.family.processor)
+    from mlx_vlm.utils import get_model_and_args
+
+    get_model_and_args(checkpoint.config)  # importing a family gives AutoProcessor its processor
+    return transformers.AutoProcessor
+
+
+def _mirror(folder: Path, view: Path, with_code: bool) -> None:
+    """Links the files into `view`, less the code: some of mlx-vlm's loaders trust any they find."""
+    configs = {}
+    for file in folder.iterdir():
+        if file.name.endswith("config.json"):
+            configs[file.name] = json.loads(file.read_bytes())
+        elif with_code or file.suffix != ".py":
+            (view / file.name).symlink_to(file)
+    for part, name in _NESTED.items():
+        if isinstance(nested := configs.get("processor_config.json", {}).get(part), dict):
+            configs[name] = nested
+    for name, config in configs.items():
+        (view / name).write_text(json.dumps(config if with_code else _without_code(config)))
+
+
+def _without_code(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_code(value) for key, value in config.items() if key != "auto_map"}

@@ -1,0 +1,45 @@
+"""Opens video and audio files so that FFmpeg reads their bytes and nothing else."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import av
+from av.container import InputContainer
+
+from mlx_weft.errors import RequestError
+
+# Playlists (HLS, DASH, concat) are left out: they name other files and URLs.
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,gif,wav,mp3,flac,ogg,aac,aiff,caf"
+_ADVICE = {"video": "MP4, MOV or WebM", "audio": "WAV, MP3, FLAC, M4A or Ogg"}
+
+
+def open_container(data: bytes, max_pixels: int) -> InputContainer:
+    return av.open(
+        io.BytesIO(data),
+        mode="r",
+        container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
+        # Opening decodes a little, to learn what the streams hold.
+        options={"max_pixels": str(min(max_pixels, 2**31 - 1))},
+        metadata_errors="replace",
+    )
+
+
+@contextmanager
+def reading(kind: str) -> Iterator[None]:
+    """Turns FFmpeg's complaints into the client's error."""
+    try:
+        yield
+    except RequestError:
+        raise
+    except (av.FFmpegError, OSError, ValueError, OverflowError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise RequestError(f"The {kind} cannot be read ({reason}). Send {_ADVICE[kind]}.") from None
+
+
+def check_duration(kind: str, seconds: float, limit: float) -> None:
+    if seconds > limit:
+        raise RequestError(
+            f"The {kind} lasts at least {seconds:.0f} s, and the limit is {limit:g}. "
+            f"Send a shorter one, or raise --max-{kind}-seconds."
+        )

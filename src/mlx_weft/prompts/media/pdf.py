@@ -1,0 +1,48 @@
+"""A PDF's pages, as pictures."""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import pypdfium2 as pdfium
+from PIL.Image import Image
+
+from mlx_weft.errors import RequestError
+
+# PDFium's state is the process's, and no two threads may be inside it.
+_PDFIUM = threading.Lock()
+
+
+def is_pdf(data: bytes) -> bool:
+    return b"%PDF-" in data[:1024]
+
+
+def count_pages(data: bytes) -> int:
+    with _opened(data) as document:
+        return len(document)
+
+
+def render_page(data: bytes, index: int, dpi: float = 144, max_pixels: int = 16_000_000) -> Image:
+    """One page, counted from 0, upright and on white. A poster gets fewer dots an inch."""
+    with _opened(data) as document:
+        document.init_forms()  # or what was typed into a form would not show
+        with closing(document[index]) as page:
+            width, height = (max(side, 1.0) for side in page.get_size())
+            scale = min(dpi / 72, math.sqrt(max_pixels / (width * height)))
+            scale = min(scale, 32768 / max(width, height))
+            with closing(page.render(scale=scale)) as bitmap:
+                return bitmap.to_pil().convert("RGB")
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[pdfium.PdfDocument]:
+    try:
+        with _PDFIUM, closing(pdfium.PdfDocument(data)) as document:
+            yield document
+    except (pdfium.PdfiumError, ValueError) as error:
+        if getattr(error, "err_code", None) == pdfium.raw.FPDF_ERR_PASSWORD:
+            raise RequestError(
+                "The PDF is locked with a password. Send an unlocked copy."
+            ) from None
+        raise RequestError(f"The PDF is damaged or empty ({error}). Send it again.") from None
