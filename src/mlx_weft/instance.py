@@ -54,11 +54,11 @@ class Instance:
         self, source: Conversation | RawText, options: Options, request_id: str
     ) -> Reply:
         """Start a reply. Whatever can be refused is raised here, before anything streams."""
-        self._planner.check(source, options)
+        self._planner.check(options)
         self._engine.check_room()
         plan = await self._prepare(source, lambda: self._plan(source, options))
         # Nothing is awaited from here on, so a cancelled call never leaves a job in the engine.
-        reply = Reply(request_id, plan, self._engine.cancel, self.settings.stream_interval)
+        reply = Reply(request_id, plan, self._engine.cancel)
         self._engine.submit(reply.jobs)
         return reply
 

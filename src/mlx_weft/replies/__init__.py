@@ -5,8 +5,8 @@
 hands the events to the caller.
 """
 
-from mlx_weft.replies.planner import Plan, Planner
+from mlx_weft.replies.planner import Plan, Planner, check_settings
 from mlx_weft.replies.reply import Reply
 from mlx_weft.replies.vocabulary import Vocabulary
 
-__all__ = ["Plan", "Planner", "Reply", "Vocabulary"]
+__all__ = ["Plan", "Planner", "Reply", "Vocabulary", "check_settings"]

@@ -116,21 +116,13 @@ class Choice:
         return None
 
     def _think(self, text: str) -> None:
-        if not text:
-            return
-        if self._events and isinstance(last := self._events[-1], ReasoningDelta):
-            self._events[-1] = ReasoningDelta(self.index, last.text + text)
-        else:
+        if text:
             self._events.append(ReasoningDelta(self.index, text))
 
     def _say(self, text: str, always: bool = False) -> None:
-        if not (text or always):
-            return
-        logprobs, self._logprobs = tuple(self._logprobs), []
-        if self._events and isinstance(last := self._events[-1], TextDelta):
-            self._events[-1] = TextDelta(self.index, last.text + text, last.logprobs + logprobs)
-        else:
-            self._events.append(TextDelta(self.index, text, logprobs))
+        if text or always:
+            self._events.append(TextDelta(self.index, text, tuple(self._logprobs)))
+            self._logprobs.clear()
 
     def _end(self, reason: FinishReason) -> None:
         self._say("", always=bool(self._logprobs))

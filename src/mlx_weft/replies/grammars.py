@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
 
 from mlx_weft.conversation import Tool
 from mlx_weft.errors import RequestError
@@ -108,8 +108,10 @@ def _answer(form: Format) -> dict[str, Any]:
             return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, choices))}
         case "choice", _:
             raise ValueError("give a list of one or more strings, none of them empty.")
-        case (("regex" | "grammar") as kind, str(text)) if text:
-            return json.loads(grammar_from(kind, text))["grammars"][0]
+        case "regex", str(text) if text:
+            return {"lark_grammar": f"start: /{regex_to_lark(text)}/"}
+        case "grammar", str(text) if text:
+            return {"lark_grammar": grammar_from("grammar", text)}
     raise ValueError("give it as a string that is not empty.")
 
 

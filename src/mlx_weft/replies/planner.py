@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 from mlx_weft.conversation import Conversation, RawText, Text, Tool
 from mlx_weft.engine.sampling import Constraint, Sampler
 from mlx_weft.errors import ModelError, PromptTooLong, RequestError
-from mlx_weft.options import Options
+from mlx_weft.options import Options, Sampling
 from mlx_weft.prompt import Prompt
 from mlx_weft.replies.call_formats import TAGGED, find_call_format
 from mlx_weft.replies.checks import check_options, check_sampling, model_defaults, over
@@ -56,6 +56,7 @@ class Planner:
         vocabulary: Vocabulary,
         context_length: int,
     ) -> None:
+        check_settings(settings)
         self._settings = settings
         self._vocabulary = vocabulary
         self._context_length = context_length
@@ -68,20 +69,13 @@ class Planner:
         self._calls = own_calls if template.knows_tools else TAGGED
 
         self._sampling = over(settings.sampling, model_defaults(generation_config))
-        try:
-            check_sampling(self._sampling)
-        except RequestError as error:
-            raise ModelError(
-                f"A default from the flags or from generation_config.json is wrong: {error}"
-            ) from error
+        _check_defaults(self._sampling, "generation_config.json")
 
-    def check(self, source: Conversation | RawText, options: Options) -> None:
+    def check(self, options: Options) -> None:
         """All that can be refused before any media is read."""
         check_options(options, self._settings.max_request_tokens)
         self._vocabulary.check(list(options.sampling.logit_bias), "logit_bias")
         self._vocabulary.check(options.stop_token_ids, "stop_token_ids")
-        if isinstance(source, RawText) and not isinstance(source.content, str):
-            self._vocabulary.check(source.content, "prompt")
 
     def plan(self, source: Conversation | RawText, prompt: Prompt, options: Options) -> Plan:
         """Slow where there is a grammar to compile or a long prompt to count."""
@@ -104,8 +98,6 @@ class Planner:
 
     def _room(self, prompt: Prompt) -> int:
         length = len(prompt.tokens)
-        if not length:
-            raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
         if length >= self._context_length:
             media = sum(span.end - span.start for span in prompt.spans)
             share = f", {media} of them for media" if media else ""
@@ -165,3 +157,17 @@ class Planner:
             return grammar
         reader = ReasoningReader(shape.reasoning, shape.phase)
         return Thinking(reader, self._vocabulary, budget, grammar)
+
+
+def check_settings(settings: ModelSettings) -> None:
+    """Raise `ModelError` for a parser or a default that no model could be served with."""
+    find_reasoning_format(settings.reasoning_parser, "")
+    find_call_format(settings.tool_parser, "")
+    _check_defaults(settings.sampling, "the server's settings")
+
+
+def _check_defaults(sampling: Sampling, origin: str) -> None:
+    try:
+        check_sampling(sampling)
+    except RequestError as error:
+        raise ModelError(f"A default in {origin} is wrong: {error}") from error

@@ -22,13 +22,10 @@ class Reply:
     the batch even while nobody listens.
     """
 
-    def __init__(
-        self, request_id: str, plan: Plan, cancel: Callable[[Job], object], interval: int = 1
-    ) -> None:
+    def __init__(self, request_id: str, plan: Plan, cancel: Callable[[Job], object]) -> None:
         self.prompt_tokens = len(plan.prompt.tokens)
         self._loop = asyncio.get_running_loop()
         self._cancel = cancel
-        self._interval = interval
         self._choices = [choice for _, choice in plan.choices]
         self._ends: list[End] = []
         self._events: deque[Event | WeftError] = deque()
@@ -101,10 +98,9 @@ class Reply:
         if choice.finished:  # drawn before the engine heard of the stop
             return
         choice.feed(token)
+        self._events += choice.take()
         if choice.finished:
             self._cancel(self._open[choice.index])
-        if choice.finished or (choice.tokens - 1) % self._interval == 0:
-            self._events += choice.take()
 
     def _end(self, choice: Choice, end: End) -> None:
         if not choice.finished:
