@@ -109,7 +109,7 @@ def _answer(form: Format) -> dict[str, Any]:
         case "choice", _:
             raise ValueError("give a list of one or more strings, none of them empty.")
         case "regex", str(text) if text:
-            return {"lark_grammar": f"start: /{regex_to_lark(text)}/"}
+            return {"lark_grammar": f"start: /{regex_to_lark(text, 'd')}/"}
         case "grammar", str(text) if text:
             return {"lark_grammar": grammar_from("grammar", text)}
     raise ValueError("give it as a string that is not empty.")
