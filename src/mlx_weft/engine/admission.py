@@ -1,0 +1,90 @@
+"""What the engine refuses at the door, before it costs another request anything."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mlx_weft.engine.costs import Costs, length_class
+from mlx_weft.engine.job import Job
+from mlx_weft.engine.memory import megabytes
+from mlx_weft.engine.request import Request
+from mlx_weft.errors import ModelError, Overloaded, PromptTooLong
+from mlx_weft.models.model import Model
+from mlx_weft.prompt import Prompt
+from mlx_weft.settings import EngineSettings
+from mlx_weft.status import Batching
+
+_DEFAULT_CHUNK = 512
+
+
+def costs_of(model: Model, settings: EngineSettings) -> Costs:
+    if settings.draft_tokens and (model.layout.recurrent or model.batching == "none"):
+        raise ModelError(
+            "Prompt lookup must take wrong guesses back, and this model's memory cannot be rolled "
+            "back. Start without --prompt-lookup."
+        )
+    if settings.kv_bits and model.batching == "none":
+        raise ModelError(
+            "This model keeps its own cache, which Weft cannot quantize. "
+            "Start without --kv-cache-quantization."
+        )
+    return Costs(
+        model.layout.row_bytes,
+        model.layout.can_cut,
+        media_token_bytes=model.packed.media_token_bytes if model.packed else 0,
+        two_way=model.family.two_way_media != "none",
+        max_chunk=settings.step_tokens or _DEFAULT_CHUNK,
+        max_draft=settings.draft_tokens,
+    )
+
+
+def make_requests(
+    jobs: Sequence[Job],
+    orders: Iterator[int],
+    batching: Batching,
+    costs: Costs,
+    room: int,
+    held: int,
+) -> list[Request]:
+    """`room` is the most that requests can have, and `held` what others' media takes of it."""
+    media = {job.prompt: _hold_media(job.prompt, room, held) for job in jobs}
+    requests = []
+    for job in jobs:
+        prompt = job.prompt
+        plain = batching == "none" or (batching == "text" and bool(prompt.spans))
+        request = Request(job, next(orders), len(prompt.tokens) + job.max_tokens, plain)
+        # Choices share their prompt. The last in line lives longest, so it is charged.
+        request.media_bytes = media[prompt] if job is jobs[-1] or len(media) > 1 else 0
+        request.limit = costs.longest(request, room - media[prompt])
+        if request.limit <= request.length:
+            needed = costs.footprint(request, length_class(request.length + 1)) + media[prompt]
+            raise PromptTooLong(
+                f"A prompt of {request.length} tokens needs {megabytes(needed)}, and the memory "
+                f"budget leaves {megabytes(room)} beside the weights. Shorten the prompt, raise "
+                "--memory-budget-gb, or use --kv-cache-quantization."
+            )
+        requests.append(request)
+    return requests
+
+
+def _hold_media(prompt: Prompt, room: int, held: int) -> int:
+    """Media may take a quarter of the room. Processed inputs go first: they can be made again."""
+    allowed = room // 4 - held
+    kept = sum(span.source_bytes for span in prompt.spans) + _nbytes(prompt.whole_inputs)
+    if held and kept > max(allowed, 0):
+        raise Overloaded(
+            f"The requests in line hold {megabytes(held)} of media, and this one adds "
+            f"{megabytes(kept)}. The most is {megabytes(room // 4)}. Try again shortly."
+        )
+    for span in prompt.spans:
+        if kept + _nbytes(span.inputs) > allowed:
+            span.inputs = None
+        kept += _nbytes(span.inputs)
+    return kept
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, dict):
+        return _nbytes(list(value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(_nbytes, value))
+    return getattr(value, "nbytes", 0)

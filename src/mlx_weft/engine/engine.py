@@ -1,0 +1,196 @@
+"""The engine's thread, and the calls that other threads make on it."""
+
+import gc
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+
+import mlx.core as mx
+
+from mlx_weft.engine.admission import costs_of, make_requests
+from mlx_weft.engine.job import Job
+from mlx_weft.engine.loop import Loop
+from mlx_weft.engine.memory import Budget, SharedMemory, limit_allocator
+from mlx_weft.engine.request import Request
+from mlx_weft.errors import Overloaded, Unavailable
+from mlx_weft.models.model import Model
+from mlx_weft.settings import EngineSettings
+from mlx_weft.status import EngineStatus, MemoryStatus, Phase, RequestStatus
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05  # while requests wait for memory that another engine holds
+
+Errand = Callable[[Loop], object]
+
+
+class Engine:
+    """Runs one model. MLX arrays belong to their thread, so one thread loads and steps it."""
+
+    def __init__(
+        self,
+        load: Callable[[], Model],
+        settings: EngineSettings,
+        memory: SharedMemory | None = None,
+    ) -> None:
+        self._settings = settings
+        self._errands: SimpleQueue[Errand] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._open: dict[Job, Request] = {}
+        self._orders = itertools.count()
+        self._error: str | None = None
+        self._loop: Loop | None = None
+        ready: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._live, args=(load, memory, ready), name="weft-engine", daemon=True
+        )
+        self._thread.start()
+        ready.result()
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Take all of the jobs or none."""
+        with self._lock:
+            self.check_room(len(jobs))
+            held = sum(request.media_bytes for request in self._open.values())
+            requests = make_requests(
+                jobs, self._orders, self.batching, self._costs, self._budget.most, held
+            )
+            self._open.update(zip(jobs, requests, strict=True))
+            self._errands.put(lambda loop: loop.add(requests))
+
+    def check_room(self, jobs: int = 1) -> None:
+        if self._error:
+            raise Unavailable(self._error)
+        most = self._settings.max_num_seqs + self._settings.max_waiting
+        if self._open and len(self._open) + jobs > most:
+            raise Overloaded(
+                f"The server holds {len(self._open)} requests, and takes {most}. "
+                "Try again shortly, or raise --max-waiting."
+            )
+
+    def cancel(self, which: str | Job) -> bool:
+        with self._lock:
+            found = [r for job, r in self._open.items() if which in (job, job.id)]
+        if found:
+            self._errands.put(lambda loop: loop.cancel(found))
+        return bool(found)
+
+    def clear_caches(self, media: bool = True) -> None:
+        """Holds for every job that is submitted after it."""
+        self._errands.put(lambda loop: loop.clear_caches(media))
+
+    def status(self) -> EngineStatus:
+        if (loop := self._loop) is None:
+            return EngineStatus(self._error)
+        with self._lock:
+            requests = list(self._open.values())
+        running, now = set(loop.scheduler.running), time.monotonic()
+        memory = MemoryStatus(
+            budget=self._budget.total,
+            weights=self._budget.weights,
+            requests=sum(request.reserved for request in running),
+            queued_media=sum(request.media_bytes for request in requests),
+            prefix_cache=loop.prefixes.nbytes,
+            media_cache=loop.vision.nbytes,
+            cache_limit=self._budget.cache_limit,
+            active=mx.get_active_memory(),
+            peak=mx.get_peak_memory(),
+            buffers=mx.get_cache_memory(),
+        )
+        return EngineStatus(
+            self._error,
+            tuple(_describe(request, request in running, now) for request in requests),
+            replace(loop.totals),
+            memory,
+            cache_entries=len(loop.prefixes) + len(loop.vision),
+        )
+
+    def close(self) -> None:
+        self._stop("The model was unloaded. Send the request again.")
+        self._thread.join()
+
+    def _stop(self, reason: str) -> None:
+        with self._lock:
+            self._error = self._error or reason
+        self._wake()
+
+    def _wake(self) -> None:
+        self._errands.put(lambda _: None)
+
+    def _forget(self, request: Request) -> None:
+        with self._lock:
+            del self._open[request.job]
+
+    def _live(
+        self, load: Callable[[], Model], memory: SharedMemory | None, ready: Future[None]
+    ) -> None:
+        try:
+            self._start(load(), memory)
+            ready.set_result(None)
+            self._serve()
+        except BaseException as error:  # noqa: BLE001  (the end of the thread: someone must hear)
+            if ready.done():
+                logger.exception("The engine died.")
+                self._stop(f"The engine died: {error}. Restart the server.")
+            else:
+                ready.set_exception(error)
+        finally:
+            self._shut_down()
+
+    def _start(self, model: Model, memory: SharedMemory | None) -> None:
+        self.vocab_size, self.batching = model.vocab_size, model.batching
+        self._costs = costs_of(model, self._settings)
+        one_context = model.layout.row_bytes(model.context_length, 0)
+        self._budget = Budget(self._settings, model.weight_bytes, one_context, memory, self._wake)
+        limit_allocator(self._budget, self._settings.wire_memory)
+        self._loop = Loop(
+            model, self._settings, self._costs, self._budget, self._wake, self._forget
+        )
+
+    def _serve(self) -> None:
+        loop, busy = self._loop, False
+        assert loop is not None
+        while self._error is None:
+            try:
+                if not busy:
+                    patience = _POLL_SECONDS if loop.scheduler.waiting else None
+                    self._errands.get(timeout=patience)(loop)
+                while not self._errands.empty():
+                    self._errands.get()(loop)
+            except Empty:
+                pass
+            busy = loop.step()
+
+    def _shut_down(self) -> None:
+        with self._lock:
+            jobs, self._open = list(self._open), {}
+        for job in jobs:
+            job.deliver(Unavailable(self._error))
+        if self._loop is not None:
+            self._loop.close()
+            self._budget.close()
+        self._loop = None
+        gc.collect()  # a model's modules refer to each other
+        mx.synchronize()
+        mx.clear_cache()
+        mx.clear_streams()
+
+
+def _describe(request: Request, running: bool, now: float) -> RequestStatus:
+    phase: Phase = "waiting"
+    if running:
+        phase = "decode" if request.streaming else "vision" if request.missing_span() else "prefill"
+    return RequestStatus(
+        request.job.id,
+        phase,
+        request.prompt_length,
+        request.computed,
+        request.generated,
+        len(request.spans),
+        now - request.arrived_at,
+    )

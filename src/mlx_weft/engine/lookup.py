@@ -1,0 +1,38 @@
+"""Guesses a reply's next tokens from where its last few stood before."""
+
+from mlx_weft.engine.request import Request
+
+_MATCHES = (8, 3)  # tokens that must agree; the longer match is the better guess
+_MEDIA = chr(0x10FFFF)  # stands for a span's tokens, which are never guessed
+
+
+class Lookup:
+    """Tokens are kept as the characters of a string, which Python searches fast."""
+
+    def __init__(self, request: Request, max_draft: int) -> None:
+        self._request = request
+        self._max_draft = max_draft
+        self._size = min(2, max_draft)
+        self._misses = 0
+        self._rest_until = 0
+        keys = request.keys().tolist()
+        self._text = "".join(chr(key) if key >= 0 else _MEDIA for key in keys)
+
+    def draft(self) -> list[int]:
+        request = self._request
+        self._text += "".join(map(chr, request.tokens[len(self._text) :]))
+        size = min(self._size, request.limit - request.length - 1)
+        if request.length < self._rest_until or size < 1:
+            return []
+        for length in _MATCHES:
+            at = self._text.rfind(self._text[-length:], 0, -1)
+            if at >= 0:
+                following = self._text[at + length : at + length + size]
+                return [ord(token) for token in following.partition(_MEDIA)[0]]
+        return []
+
+    def record(self, drafted: int, accepted: int) -> None:
+        """Guess further while guesses hold, and rest for longer each time that one fails."""
+        self._size = min(2 * self._size if accepted == drafted else accepted + 2, self._max_draft)
+        self._misses = 0 if accepted else self._misses + 1
+        self._rest_until = self._request.length + (1 << min(self._misses, 6)) - 1

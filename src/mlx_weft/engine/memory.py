@@ -1,0 +1,132 @@
+"""One budget for weights, running requests, queued media and both caches."""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_weft.errors import ModelError
+from mlx_weft.settings import MIB, EngineSettings
+
+
+def device_memory() -> int:
+    """Metal's recommended working set, or on Linux the machine's memory or the container's."""
+    if mx.metal.is_available():
+        return int(mx.device_info()["max_recommended_working_set_size"])
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *container_limits()])
+
+
+def container_limits(root: Path = Path("/")) -> list[int]:
+    """The memory limits of this process's control group and of those above it."""
+    groups = root / "proc/self/cgroup"
+    limits = []
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents) if name else ():
+            file = root / "sys/fs/cgroup" / controllers / folder / str(name)
+            if file.exists() and (text := file.read_text().strip()).isdigit():
+                limits.append(int(text))
+    return limits
+
+
+def megabytes(count: int) -> str:
+    return f"{count / MIB:,.1f} MiB"
+
+
+@dataclass
+class _Share:
+    wake: Callable[[], None]
+    fixed: int
+    requests: int = 0
+    caches: int = 0
+
+
+class SharedMemory:
+    """The budget of all engines in a process, since they draw on one allocator."""
+
+    def __init__(self, total_bytes: int) -> None:
+        self.total = total_bytes
+        self._lock = threading.Lock()
+        self._shares: list[_Share] = []
+
+    def join(self, share: _Share) -> None:
+        with self._lock:
+            self._shares = [*self._shares, share]
+
+    def leave(self, share: _Share) -> None:
+        with self._lock:
+            self._shares = self.others(share)
+
+    def others(self, share: _Share) -> list[_Share]:
+        return [other for other in self._shares if other is not share]
+
+
+class Budget:
+    """One engine's view of the memory. Caches live on what requests leave."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        weights: int,
+        context_bytes: int,
+        shared: SharedMemory | None,
+        wake: Callable[[], None],
+    ) -> None:
+        own = settings.memory_bytes or int(device_memory() * settings.memory_fraction)
+        self._shared = shared or SharedMemory(own)
+        self.total = min(own, self._shared.total)
+        self.weights = weights
+        if weights >= self.total:
+            raise ModelError(
+                f"The model's weights take {megabytes(weights)}, and the memory budget is "
+                f"{megabytes(self.total)}. Raise --memory-budget-gb, or use a smaller or "
+                "quantized model."
+            )
+        # For a step's activations, and for the freed buffers that MLX keeps to use again.
+        self.workspace = min((self.total - weights) // 4, max(256 * MIB, weights // 4))
+        wanted = max(256 * MIB, weights // 2, context_bytes)
+        chosen = min(wanted, int(self.total * settings.cache_fraction))
+        self.cache_limit = chosen if settings.cache_bytes is None else settings.cache_bytes
+        self._share = _Share(wake, fixed=weights + self.workspace)
+        self._shared.join(self._share)
+        self.record(0, 0)
+
+    @property
+    def most(self) -> int:
+        """What requests could have if no other engine were answering."""
+        return self._left(lambda other: other.fixed)
+
+    @property
+    def room(self) -> int:
+        """What requests may take now. Other engines' caches give way."""
+        return self._left(lambda other: other.fixed + other.requests)
+
+    def spare(self, requests: int) -> int:
+        """What is left for caches and empty slots while requests take this much."""
+        return max(0, self._left(lambda o: o.fixed + o.requests + o.caches) - requests)
+
+    def record(self, requests: int, caches: int) -> None:
+        self._share.requests, self._share.caches = requests, caches
+        if requests + caches > self._left(lambda o: o.fixed + o.requests + o.caches):
+            for other in self._shared.others(self._share):
+                if other.caches:
+                    other.wake()
+
+    def close(self) -> None:
+        self._shared.leave(self._share)
+
+    def _left(self, taken: Callable[[_Share], int]) -> int:
+        others = sum(taken(other) for other in self._shared.others(self._share))
+        return min(self.total, self._shared.total - others) - self._share.fixed
+
+
+def limit_allocator(budget: Budget, wire: bool) -> None:
+    """MLX's own limits refuse nothing, but they bound its pool of freed buffers and stop paging."""
+    mx.set_cache_limit(budget.workspace // 2)
+    if wire and mx.metal.is_available():
+        mx.set_wired_limit(device_memory())
