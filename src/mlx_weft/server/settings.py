@@ -20,8 +20,8 @@ class ServerSettings:
     # Limits
     max_body_bytes: int = 768 * MIB  # holds the largest video in base64
     max_json_depth: int = 128
+    max_json_values: int = 500_000  # parsing a body holds up every other thread
     timeout: float = 300  # seconds for a whole reply, or of silence in a stream
     drain_timeout: float = 30  # seconds that open requests get after SIGTERM
 
-    stream_interval: int = 1  # tokens in one chunk of a stream
-    warm_prompts: Path | None = None  # a JSON list of chats to prefill at start
+    warm_prompts: Path | None = None  # a JSON list of chats to prefill after each load

@@ -1,0 +1,112 @@
+"""Reads a request's JSON body, and refuses one past a limit while it still arrives."""
+
+import asyncio
+import codecs
+import re
+from itertools import accumulate
+from typing import Any, TypeVar
+
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from mlx_weft.errors import RequestError
+from mlx_weft.server.failures import GONE, Failure
+from mlx_weft.server.protocols.schema import Body
+from mlx_weft.server.settings import ServerSettings
+from mlx_weft.settings import MIB
+
+B = TypeVar("B", bound=Body)
+
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_LONE_SURROGATE = re.compile(rb"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w")
+
+
+async def read_body(request: Request, schema: type[B]) -> B:
+    raw = await _receive(request, request.app.state.service.settings)
+    if len(raw) < MIB:
+        body = schema.parse(_decode(raw))
+    else:
+        body = await asyncio.to_thread(lambda: schema.parse(_decode(raw)))
+    request.state.record.ignored = body.unknown_fields()
+    return body
+
+
+async def _receive(request: Request, settings: ServerSettings) -> bytearray:
+    _check_size(int(request.headers.get("content-length", 0)), settings)
+    raw, gauge = bytearray(), JsonGauge(settings.max_json_depth, settings.max_json_values)
+    while True:
+        try:
+            async with asyncio.timeout(settings.timeout):
+                message = await request.receive()
+        except TimeoutError:
+            text = f"The request's body stopped arriving for {settings.timeout:g} s. Send it again."
+            raise Failure(408, "timeout", text) from None
+        if message["type"] == "http.disconnect":
+            raise Failure(GONE, "client_gone", "The client left before its request was read.")
+        chunk = message.get("body", b"")
+        _check_size(len(raw) + len(chunk), settings)
+        gauge.feed(chunk)
+        raw += chunk
+        if not message.get("more_body"):
+            return raw
+
+
+def _check_size(size: int, settings: ServerSettings) -> None:
+    if size > settings.max_body_bytes:
+        raise Failure(
+            413,
+            "body_too_large",
+            f"The request's body passes the limit of {settings.max_body_bytes / MIB:g} MiB. "
+            "Send fewer or smaller files, or raise --max-body-mb.",
+        )
+
+
+class JsonGauge:
+    """Measures the nesting and the number of values of JSON text, piece by piece."""
+
+    def __init__(self, max_depth: int, max_values: int) -> None:
+        self._max_depth, self._max_values = max_depth, max_values
+        self._depth = self._values = 0
+        self._in_string = False
+        self._open_escape = b""
+
+    def feed(self, chunk: bytes) -> None:
+        structure = self._outside_strings(chunk)
+        brackets = structure.translate(None, _NOT_BRACKETS)
+        self._values += structure.count(b",") + len(brackets) // 2
+        if self._values > self._max_values:
+            raise RequestError(
+                f"The request's JSON holds more than {self._max_values} values. "
+                "Send less, or raise --max-json-values."
+            )
+        depths = list(accumulate((1 if b in b"[{" else -1 for b in brackets), initial=self._depth))
+        self._depth = depths[-1]
+        if max(depths) > self._max_depth:
+            raise RequestError(
+                f"The request's JSON is nested more than {self._max_depth} levels deep. "
+                "Flatten it, or raise --max-json-depth."
+            )
+
+    def _outside_strings(self, chunk: bytes) -> bytes:
+        chunk = self._open_escape + chunk
+        if b"\\" in chunk:
+            chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" if chunk.endswith(b"\\") else b""
+        pieces = chunk.split(b'"') if b'"' in chunk else [chunk]  # `in` is far faster on base64
+        outside = b"".join(pieces[self._in_string :: 2])
+        self._in_string ^= len(pieces) % 2 == 0
+        return outside
+
+
+def _decode(raw: bytearray) -> Any:
+    if raw.startswith(codecs.BOM_UTF8):
+        del raw[: len(codecs.BOM_UTF8)]
+    try:
+        return from_json(raw, allow_inf_nan=False)
+    except ValueError as error:
+        # JavaScript clients cut long text in the middle of an emoji, and resend it at every turn.
+        if "escape" in str(error):
+            mended = _LONE_SURROGATE.sub(lambda match: match[1] or rb"\ufffd", raw)
+            if mended != raw:
+                return _decode(bytearray(mended))
+        raise RequestError(f"The request's body is not valid JSON: {error}.") from None

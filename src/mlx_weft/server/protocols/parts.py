@@ -1,0 +1,91 @@
+"""The parts of a message in OpenAI's two protocols, in every spelling that clients use."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field, model_validator
+
+from mlx_weft.conversation import Media, Part, Text
+from mlx_weft.server.protocols.schema import Items, Shape
+
+
+def _spelled(*names: str) -> Any:
+    return Field(validation_alias=AliasChoices(*names))
+
+
+class TextPart(Shape):
+    type: Literal["text", "input_text", "output_text", "refusal"]
+    text: str = _spelled("text", "refusal")
+
+    def part(self) -> Part:
+        return Text(self.text)
+
+
+class _Inline(Shape):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_uploads(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("file_id"):
+            raise ValueError("Weft keeps no uploaded files. Send the data in place of `file_id`")
+        return data
+
+
+class Location(_Inline):
+    url: str = _spelled("url", "data", "file_data")
+    detail: str = "auto"
+
+
+class _MediaPart(_Inline):
+    source: Location | str
+
+    @property
+    def url(self) -> str:
+        return self.source if isinstance(self.source, str) else self.source.url
+
+
+class ImagePart(_MediaPart):
+    type: Literal["image_url", "image", "input_image"]
+    source: Location | str = _spelled("image_url", "image", "url", "source", "data", "base64")
+    detail: str = "auto"
+
+    def part(self) -> Part:
+        low = "low" in (self.detail, getattr(self.source, "detail", None))
+        return Media("image", self.url, low_detail=low)
+
+
+class VideoPart(_MediaPart):
+    type: Literal["video_url", "video", "input_video"]
+    source: Location | str = _spelled("video_url", "video", "input_video", "url", "data", "base64")
+
+    def part(self) -> Part:
+        return Media("video", self.url)
+
+
+class AudioPart(_MediaPart):
+    type: Literal["audio_url", "audio", "input_audio"]
+    source: Location | str = _spelled("input_audio", "audio_url", "audio", "url", "data", "base64")
+
+    def part(self) -> Part:
+        return Media("audio", self.url)
+
+
+class FilePart(_MediaPart):
+    type: Literal["file", "input_file"]
+    source: Location | str = _spelled("file", "file_data", "file_url", "url", "data", "base64")
+
+    def part(self) -> Part:
+        for kind in ("video", "audio"):
+            if self.url.startswith(f"data:{kind}/"):
+                return Media(kind, self.url)
+        return Media("document", self.url)
+
+
+ContentPart = Annotated[
+    TextPart | ImagePart | VideoPart | AudioPart | FilePart, Field(discriminator="type")
+]
+Content = str | Items[ContentPart]
+
+
+def parts_of(content: Content) -> tuple[Part, ...]:
+    if isinstance(content, str):
+        return (Text(content),) if content else ()
+    return tuple(item.part() for item in content)

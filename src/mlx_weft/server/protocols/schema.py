@@ -1,0 +1,99 @@
+"""How request bodies are checked, and what becomes of fields that Weft does not know."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from mlx_weft.errors import RequestError
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # a list of mistakes costs as much as one
+
+_MOST_UNKNOWN_FIELDS = 64
+
+
+class Shape(BaseModel):
+    """An object in a request. A null counts as absent: clients send it for all they leave unset."""
+
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {key: value for key, value in data.items() if value is not None}
+        return data
+
+
+class Body(Shape):
+    """A whole request."""
+
+    model_config = ConfigDict(extra="allow")
+
+    # Fields that cannot change the answer.
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    # Fields that would, each with the values at which it does nothing.
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        if not isinstance(data, dict):
+            raise RequestError("The request's body must be a JSON object.")
+        try:
+            body = cls.model_validate(data)
+        except ValidationError as error:
+            raise _explain(error, data) from None
+        body._check_extras()
+        return body
+
+    def unknown_fields(self) -> list[str]:
+        """Those that were let through, spelled so that they are safe in a header and in the log."""
+        return [re.sub(r"[^A-Za-z0-9_.-]", "_", name[:40]) for name in self._unknown()]
+
+    def _unknown(self) -> list[str]:
+        extras = self.model_extra or {}
+        return [n for n in extras if n not in self.harmless and n not in self.unsupported]
+
+    def _check_extras(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported and value not in (*self.unsupported[name], [], {}, ""):
+                raise RequestError(
+                    f"`{name}` would change the answer, and this route does not support it. "
+                    "Leave it out.",
+                    name,
+                )
+        unknown = self._unknown()
+        if len(unknown) > _MOST_UNKNOWN_FIELDS:
+            raise RequestError(f"The request has {len(unknown)} unknown fields. Leave them out.")
+        for name in unknown:
+            for meant in difflib.get_close_matches(name[:40], type(self).model_fields, 1, 0.85):
+                raise RequestError(f"`{name}` is not a field. Did you mean `{meant}`?", name)
+
+
+def _explain(error: ValidationError, data: Any) -> RequestError:
+    """Of a union's complaints, the one that got furthest into the data tells what was meant."""
+    details = error.errors(include_url=False, include_input=False)
+    detail = max(details, key=lambda detail: len(_path(detail, data)))
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in _path(detail, data))
+    param = "".join(steps).removeprefix(".")
+    return RequestError(f"`{param}`: {detail['msg'].removeprefix('Value error, ')[:400]}.", param)
+
+
+def _path(detail: ErrorDetails, data: Any) -> list[str | int]:
+    """Where a complaint points, less the names of union members that pydantic puts on the way."""
+    steps, missing = detail["loc"], detail["type"] == "missing"
+    path, tagged = [], False
+    for step in steps[:-1] if missing else steps:
+        is_index = isinstance(data, list) and isinstance(step, int)
+        if isinstance(data, dict) and step == data.get("type") and not tagged:
+            tagged = True  # a part of type "text" also has a field of that name
+        elif is_index or (isinstance(data, dict) and step in data):
+            path.append(step)
+            data, tagged = data[step], False
+    return [*path, steps[-1]] if missing else path

@@ -1,0 +1,29 @@
+"""All that the routes of one server share."""
+
+import time
+
+from starlette.requests import Request
+
+from mlx_weft.registry import Registry
+from mlx_weft.server.metrics.requests import RequestMetrics
+from mlx_weft.server.protocols.responses.store import ResponseStore
+from mlx_weft.server.settings import ServerSettings
+from mlx_weft.server.warm import WarmPrompts
+
+
+class Service:
+    def __init__(self, registry: Registry, settings: ServerSettings) -> None:
+        self.registry = registry
+        self.settings = settings
+        self.metrics = RequestMetrics()
+        self.responses = ResponseStore()
+        self.warm = WarmPrompts(settings.warm_prompts).prefill
+        self.started_at = time.time()
+
+    @staticmethod
+    def of(request: Request) -> "Service":
+        return request.app.state.service
+
+    @property
+    def uptime(self) -> float:
+        return time.time() - self.started_at
