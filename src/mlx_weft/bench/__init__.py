@@ -1,0 +1,1 @@
+"""`weft bench`: the same work for several OpenAI-compatible servers, side by side."""

@@ -1,0 +1,71 @@
+"""Put one server through the workloads."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlx_weft.bench.client import BenchError, Client
+from mlx_weft.bench.figures import Figure, wait
+from mlx_weft.bench.inputs import Inputs
+from mlx_weft.bench.results import Result
+from mlx_weft.bench.servers import Process, Target
+from mlx_weft.bench.workloads import Workload, warm_up
+
+
+@dataclass(frozen=True)
+class Plan:
+    workloads: Sequence[Workload]
+    runs: int
+    seed: int
+    folder: Path
+    model: str | None = None
+    api_key: str | None = None
+
+
+def measure(target: Target, plan: Plan, tell: Callable[[str], None]) -> Result:
+    """A failure is kept in the result, so that it costs no other workload or server its turn."""
+    result = Result(target.name, target.where)
+    try:
+        if target.is_url:
+            _run_workloads(target.where, plan, result, tell)
+            return result
+        tell(f"{target.name}: starting")
+        with closing(Process(target.where, plan.folder / f"{target.name}.log")) as server:
+            ready = server.wait_until_ready()
+            _run_workloads(server.url, plan, result, tell)
+        result.add("ready", wait("", ready))
+        result.add("peak memory", Figure("", server.peak_bytes / 1e9, "GB", "lower"))
+    except BenchError as error:
+        result.failures["start"] = str(error)
+    return result
+
+
+def _run_workloads(url: str, plan: Plan, result: Result, tell: Callable[[str], None]) -> None:
+    client = Client(url, plan.api_key)
+    client.model = result.model = plan.model or _only_model(client)
+    tell(f"{result.name}: warming up")
+    warm_up(client, Inputs(f"{plan.seed}"), any(each.has_images for each in plan.workloads))
+    for workload in plan.workloads:
+        client.exchanges.clear()
+        figures = []
+        try:
+            for run in range(1, plan.runs + 1):
+                found = workload.run(client, Inputs(f"{plan.seed} {workload.name} {run}"))
+                figures += found
+                values = ", ".join(f"{each.value:.4g} {each.unit}" for each in found)
+                tell(f"{result.name}: {workload.name} {run}/{plan.runs}: {values}")
+        except BenchError as error:
+            result.failures[workload.name] = str(error)
+            tell(f"{result.name}: {workload.name} failed")
+            continue
+        result.count(workload.name, client.exchanges)
+        for figure in figures:
+            result.add(workload.name, figure)
+
+
+def _only_model(client: Client) -> str:
+    names = [model["id"] for model in client.get("/v1/models").get("data", [])]
+    if len(names) != 1:
+        raise BenchError(f"It lists {len(names)} models. Choose one with --model: {names}.")
+    return names[0]
