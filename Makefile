@@ -10,7 +10,7 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: serve test lint clean
+.PHONY: serve test lint package clean
 
 serve: .venv/.serve
 	$(BIN)/weft serve $(MODEL) $(ARGS)
@@ -24,6 +24,12 @@ lint: .venv/.develop
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The wheel is built from the source package, so this tries both.
+package: .venv/.develop
+	rm -rf dist
+	$(BIN)/python -m build
+	$(BIN)/python .ci/try_package.py dist/*.whl
+
 clean:
 	rm -rf .venv build dist
 
@@ -36,5 +42,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.develop: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --editable '.[test,lint]'
+	$(BIN)/pip install --editable '.[dev]'
 	touch $@ .venv/.serve

@@ -87,7 +87,7 @@ MEMORY = Group("Memory", DEFAULTS, [
          "Compute every prompt from its start."),
     Flag("--kv-cache-quantization", switch(8), "engine.kv_bits",
          "Keep keys and values in 8 bits, for long contexts."),
-    Flag("--kv-cache-quantization-group-size", GROUP_SIZE, "engine.kv_group_size",
+    Flag("--kv-cache-group-size", GROUP_SIZE, "engine.kv_group_size",
          "Values that share one scale: 32, 64 or 128."),
     Flag("--no-wire-memory", OFF, "engine.wire_memory",
          "On a Mac, let the system page the weights out."),

@@ -43,6 +43,8 @@ SERVER = Group("Server", ServerSettings(), [
          "The size of a request's body."),
     Flag("--max-json-depth", COUNT, "max_json_depth",
          "How deeply a request's JSON may nest."),
+    Flag("--max-json-values", COUNT, "max_json_values",
+         "The values in a request's JSON."),
     Flag("--timeout", SECONDS, "timeout",
          "The time for a whole reply, or the longest silence in a stream."),
     Flag("--drain-timeout", SECONDS_OR_0, "drain_timeout",

@@ -6,8 +6,9 @@ Each is translated, noted as unneeded or refused. None is dropped in silence.
 import logging
 from collections.abc import Mapping
 
-from mlx_weft.cli.flags import Flag, Given, Group, UsageError
-from mlx_weft.cli.kinds import COUNT, COUNT_OR_0, ON, TEXT
+from mlx_weft.cli.flags import Flag, Given, Group, UsageError, by_name
+from mlx_weft.cli.kinds import COUNT, ON, TEXT
+from mlx_weft.cli.model_flags import MODEL_FLAGS
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +37,16 @@ REFUSED = {
     "Weft runs no MCP tools. Let the client run them": "--mcp-config=",
     "Weft serves only models that write text": "--embedding-model= --rerank-model=",
 }
-# Caps that Weft keeps as one. The lowest wins, and 0 sets none.
+# Other names for our flags. Where several set one, the lowest wins, and 0 sets none.
 MERGED = {
     "--completion-batch-size": "--max-num-seqs",
     "--mllm-prefill-step-size": "--prefill-step-size",
     "--chunked-prefill-tokens": "--prefill-step-size",
+    "--kv-cache-quantization-group-size": "--kv-cache-group-size",
 }
-KV_SWITCH, KV_BITS = "--kv-cache-quantization", "--kv-cache-quantization-bits"
+KV_SWITCH = "--kv-cache-quantization"
+KV_BITS = "--kv-cache-quantization-bits"
+KV_GROUP = "--kv-cache-group-size"
 
 
 class Refused(UsageError):
@@ -60,13 +64,14 @@ def _flags(table: Mapping[str, str]) -> list[Flag]:
     return [Flag(name.rstrip("="), TEXT if "=" in name else ON, None, "") for name in names]
 
 
+_MODEL_FLAGS = by_name(MODEL_FLAGS)
 VLLM_MLX_FLAGS = Group(
     None,
     None,
     [
         *_flags(UNNEEDED),
         *_flags(REFUSED),
-        *(Flag(name, COUNT_OR_0, None, "") for name in MERGED),
+        *(Flag(name, _MODEL_FLAGS[ours].kind, None, "") for name, ours in MERGED.items()),
         Flag(KV_BITS, COUNT, None, ""),
     ],
 )
@@ -85,7 +90,7 @@ def translate(given: Given) -> Given:
         if cap := flags.pop(name, None):
             flags[ours] = min(cap, flags.get(ours) or cap)
     if KV_SWITCH not in flags:
-        for name in (KV_BITS, f"{KV_SWITCH}-group-size"):
+        for name in (KV_BITS, KV_GROUP):
             if flags.pop(name, None) is not None:
                 log.info("%s has no effect without %s.", name, KV_SWITCH)
     elif (bits := flags.pop(KV_BITS, 8)) != 8:

@@ -3,13 +3,13 @@
 import difflib
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from mlx_weft.cli.kinds import Kind
+from mlx_weft.cli.kinds import JSON, Kind
 from mlx_weft.textfile import FileError, read_text
 
 
@@ -25,27 +25,16 @@ class Value:
 
     def mapping(self, known: Collection[str], required: Collection[str] = ()) -> dict[str, "Value"]:
         """The values under this one, but for those that are left empty."""
-        if not isinstance(self.node, yaml.MappingNode):
-            raise self.error("must hold keys and their values.")
-        found: dict[str, Value] = {}
-        inherited: dict[str, Value] = {}
-        for name, node in self.node.value:
-            key = str(name.value) if isinstance(name, yaml.ScalarNode) else "?"
-            value = Value(self.path, f"{self.key}.{key}".lstrip("."), _line(name), node)
-            if key == "<<":
-                for base in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-                    inherited = (
-                        Value(self.path, self.key, _line(name), base).mapping(known) | inherited
-                    )
-            elif key in found:
-                raise value.error(f"is already set on line {found[key].line}.")
-            elif key in known:
-                found[key] = value
-            elif not key.startswith("x-"):  # a place for anchors, as in Compose files
+        try:
+            found = self._children()
+        except RecursionError:
+            raise self.error("merges itself.") from None
+        for key, value in found.items():
+            if key not in known:
                 close = difflib.get_close_matches(key, known, n=1)
                 hint = f"Did you mean {close[0]}?" if close else "Remove it."
                 raise value.error(f"is not a known key. {hint}")
-        found = {k: v for k, v in (inherited | found).items() if not v.node.tag.endswith(":null")}
+        found = {key: value for key, value in found.items() if not value._is("null")}
         for key in required:
             if key not in found:
                 raise self.error(f"needs the key {key}.")
@@ -58,20 +47,43 @@ class Value:
         return [Value(self.path, f"{self.key}[{i}]", _line(node), node) for i, node in nodes]
 
     def boolean(self) -> bool:
-        if not self.node.tag.endswith(":bool"):
-            raise self.error(f"takes true or false, not '{self._text()}'.")
-        return self._text().lower() in ("true", "yes", "on")
+        text = self._text("true or false")
+        if not self._is("bool"):
+            raise self.error(f"takes true or false, not '{text}'.")
+        return text.lower() in ("true", "yes", "on")
 
     def read(self, kind: Kind) -> Any:
+        """The value, checked as if it had been typed after a flag."""
+        text = self._json() if kind is JSON and self._is("map") else self._text(kind.expects)
         try:
-            return kind.parse(self._text())
+            return kind.parse(text)
         except ValueError as error:
             raise self.error(str(error)) from None
 
-    def _text(self) -> str:
-        """The value as it would be typed after a flag."""
-        if isinstance(self.node, yaml.ScalarNode):
-            return str(self.node.value)
+    def _children(self) -> dict[str, "Value"]:
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self.error("must hold keys and their values.")
+        own: dict[str, Value] = {}
+        merged: dict[str, Value] = {}
+        for name, node in self.node.value:
+            key = replace(self, node=name)._text("words as keys")
+            value = Value(self.path, f"{self.key}.{key}".lstrip("."), _line(name), node)
+            if key == "<<":
+                for base in node.value if value._is("seq") else [node]:
+                    merged = replace(self, node=base)._children() | merged
+            elif own.setdefault(key, value) is not value:
+                raise value.error(f"is already set on line {own[key].line}.")
+        return merged | own
+
+    def _is(self, tag: str) -> bool:
+        return self.node.tag == f"tag:yaml.org,2002:{tag}"
+
+    def _text(self, expected: str) -> str:
+        if not isinstance(self.node, yaml.ScalarNode):
+            raise self.error(f"takes {expected}, not a list or keys.")
+        return str(self.node.value)
+
+    def _json(self) -> str:
         try:
             return json.dumps(yaml.SafeLoader("").construct_document(self.node))
         except (yaml.YAMLError, TypeError, ValueError) as error:

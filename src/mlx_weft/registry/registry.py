@@ -27,6 +27,7 @@ class Registry:
     def __init__(
         self, entries: Sequence[Entry], policy: Policy | None = None, loader: Loader | None = None
     ) -> None:
+        self.entries = tuple(entries)
         self.names = [entry.name for entry in entries]
         self.policy = policy or Policy()
         self._slots = {entry.name: Slot(entry) for entry in entries}
@@ -101,7 +102,7 @@ class Registry:
         if slot.state == "unloading" and slot.change:
             await asyncio.wait([slot.change])
         if slot.state in ("unloaded", "failed") and not self._closed:
-            slot.state, slot.error = "loading", None
+            slot.state = "loading"
             slot.change = asyncio.create_task(self._load(slot))
         if slot.state == "loading" and slot.change:
             # Callers share the load, and one that leaves does not cancel it.
@@ -129,7 +130,7 @@ class Registry:
         except asyncio.CancelledError:
             outcome = "unloaded"
         else:
-            slot.state, slot.loaded_at = "loaded", time.time()
+            slot.state, slot.loaded_at, slot.error = "loaded", time.time(), None
             self._rest(slot)
             return
         await self._release(slot, outcome)
