@@ -1,46 +1,100 @@
 """The one place that builds engines, and so the one place for every guard."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from mlx_weft.checkpoint import Checkpoint, find_checkpoint
 from mlx_weft.engine import Engine, SharedMemory
-from mlx_weft.errors import ModelError
+from mlx_weft.errors import ModelError, WeftError
 from mlx_weft.instance import Instance
-from mlx_weft.models.loading import load_module
+from mlx_weft.models.loading import check_loadable, load_module
 from mlx_weft.models.model import Model
+from mlx_weft.models.selfcheck import NotFinite
 from mlx_weft.models.tuned import tune
 from mlx_weft.prompts import Prompter
+from mlx_weft.replies import check_settings
 from mlx_weft.settings import ModelSettings
-from mlx_weft.status import ModelInfo
+from mlx_weft.status import Batching, ModelInfo
+from mlx_weft.trial import Finding, Trial, batching_for, describe, known_obstacles
 
 log = logging.getLogger(__name__)
+
+_SERVED: dict[Batching, str] = {
+    "all": "all requests share one batch",
+    "text": "text-only requests share one batch, and those with media run one at a time",
+    "none": "requests run one at a time",
+}
 
 
 def build_instance(settings: ModelSettings, memory: SharedMemory | None = None) -> Instance:
     """Loads a model and starts its engine. Blocks, and raises `ModelError`."""
-    checkpoint = find_checkpoint(settings)
-    _check_demands(checkpoint, settings)
-    prompter = Prompter(checkpoint, settings)
-    kernels = "stock MLX"
+    return Factory(settings).build(memory)
 
-    def load() -> Model:
-        nonlocal kernels
-        module, attend = load_module(checkpoint, settings), None
-        if settings.tuned_kernels:
-            tuning = tune(module)
-            kernels, attend = tuning.name, tuning.attend
-        return Model(module, checkpoint.family, settings.engine, attend=attend)
 
-    engine = Engine(load, settings.engine, memory)
-    info = ModelInfo(
-        checkpoint.model_type,
-        checkpoint.modalities,
-        checkpoint.context_length,
-        engine.batching,
-        kernels,
-    )
-    log.info("Loaded %s. Kernels: %s. Batching: %s.", settings.model, kernels, engine.batching)
-    return Instance(checkpoint, settings, prompter, engine, info)
+class Factory:
+    """`thorough` checks with real media of each modality. `findings` holds what the check found."""
+
+    def __init__(self, settings: ModelSettings, thorough: bool = False) -> None:
+        _refuse_draft_model(settings)
+        check_settings(settings)
+        self.findings: list[Finding] = []
+        self._settings = settings
+        self._thorough = thorough
+        self._kernels = "stock MLX"
+        self._checkpoint = checkpoint = find_checkpoint(settings)
+        _check_demands(checkpoint, settings)
+        check_loadable(checkpoint, settings)
+        with _one_line_errors(settings.model):
+            self.prompter = Prompter(checkpoint, settings)
+
+    def build(self, memory: SharedMemory | None = None) -> Instance:
+        checkpoint, settings = self._checkpoint, self._settings
+        engine = Engine(self.load, settings.engine, memory)
+        info = ModelInfo(
+            checkpoint.model_type,
+            checkpoint.modalities,
+            checkpoint.context_length,
+            engine.batching,
+            self._kernels,
+        )
+        try:
+            instance = Instance(checkpoint, settings, self.prompter, engine, info)
+        except BaseException:
+            engine.close()
+            raise
+        takes = ", ".join(["text", *sorted(info.modalities)])
+        log.info("Loaded %s (%s: %s).", settings.model, info.family, takes)
+        log.info("Kernels: %s. Batching: %s.", info.kernels, _SERVED[info.batching])
+        return instance
+
+    def load(self) -> Model:
+        """Runs on the engine's thread."""
+        checkpoint, settings = self._checkpoint, self._settings
+        with _one_line_errors(settings.model):
+            module, attend = load_module(checkpoint, settings), None
+            if settings.tuned_kernels:
+                tuning = tune(module)
+                self._kernels, attend = tuning.name, tuning.attend
+            model = Model(module, checkpoint.family, settings.engine, attend=attend)
+            if settings.self_check or self._thorough:
+                self.findings = Trial(model, checkpoint, self.prompter).run(self._thorough)
+            else:
+                self.findings = known_obstacles(model)
+        model.batching = batching_for(self.findings)
+        if obstacle := next((found.obstacle for found in self.findings if found.obstacle), None):
+            if settings.continuous_batching:
+                raise _cannot_batch(settings.model, obstacle, model.batching)
+            log.warning("%s cannot batch every request: %s.", settings.model, obstacle)
+        return model
+
+
+def _refuse_draft_model(settings: ModelSettings) -> None:
+    if settings.mllm_draft_model is not None:
+        raise ModelError(
+            "--mllm-draft-model is not supported: a draft model serves one request at a time, "
+            "and Weft batches them all. Use --prompt-lookup, which speculates inside the batch."
+        )
 
 
 def _check_demands(checkpoint: Checkpoint, settings: ModelSettings) -> None:
@@ -49,3 +103,33 @@ def _check_demands(checkpoint: Checkpoint, settings: ModelSettings) -> None:
             f"--mllm asks for a multimodal model, but the files of {settings.model} describe a "
             "text model. Leave out --mllm, or choose a vision model."
         )
+    if settings.continuous_batching and checkpoint.family.unpackable:
+        raise _cannot_batch(settings.model, checkpoint.family.unpackable, "text")
+
+
+def _cannot_batch(name: str, obstacle: str, otherwise: Batching) -> ModelError:
+    return ModelError(
+        f"{name} cannot be served with --continuous-batching: {obstacle}. "
+        f"Leave out --continuous-batching: then {_SERVED[otherwise]}."
+    )
+
+
+@contextmanager
+def _one_line_errors(name: str) -> Iterator[None]:
+    """The boundary to other people's code and files, which may fail in any way."""
+    try:
+        yield
+    except NotFinite:
+        raise ModelError(
+            f"The weights of {name} give NaN. Download the model again, or, if it is in float16, "
+            "try --dtype bfloat16."
+        ) from None
+    except ModelError:
+        raise
+    except Exception as error:
+        log.debug("Loading %s failed.", name, exc_info=True)
+        cause = str(error) if isinstance(error, WeftError) else describe(error)
+        raise ModelError(
+            f"{name} cannot be served: {cause.rstrip('.')}. "
+            "Check that its files are whole, or try an MLX conversion of it."
+        ) from error

@@ -1,4 +1,8 @@
-"""What sets each model family apart. A family that is not listed gets the defaults."""
+"""What sets each model family apart.
+
+The tests hold each listed family to its makers' logits. One that is not listed gets the defaults,
+and a longer check at load. Corrections that need code are in `models/quirks`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -26,19 +30,30 @@ class Family:
 
 
 QWEN = Family(takes_video=True)
+GEMMA4 = Family(two_way_media="sliding", takes_video=True)
 IDEFICS = Family(splits_into_tiles=True, processor="Idefics3Processor")
 
 FAMILIES: Mapping[str, Family] = MappingProxyType(
     {
         "deepseekocr": Family(task_tokens=r"<\|/?(grounding|ref|det)\|>"),
         "gemma3": Family(two_way_media="all", context_length=131072),
-        "gemma4": Family(two_way_media="sliding", takes_video=True),
+        "gemma3_text": Family(context_length=32768),
+        "gemma4": GEMMA4,
+        "glm_ocr": Family(),
         "idefics3": replace(
             IDEFICS, task_tokens=r"<loc_\d+>|<loc_|<(formula|code|chart|otsl|doctag)>"
         ),
+        "lfm2_vl": Family(),
+        "llama": Family(),
+        "llava": Family(),
+        "mistral3": Family(),
         "mllama": Family(unpackable="its language model reads images through cross-attention"),
+        "paddleocr_vl": Family(),
+        "pixtral": Family(),
+        "qwen2": Family(),
         "qwen2_5_vl": QWEN,
         "qwen2_vl": QWEN,
+        "qwen3": Family(),
         "qwen3_5": QWEN,
         "qwen3_5_moe": QWEN,
         "qwen3_vl": QWEN,
@@ -52,6 +67,6 @@ def family_of(model_type: str, config: Mapping[str, Any]) -> Family:
     family = FAMILIES.get(model_type, Family())
     text = config.get("text_config") or {}
     # The small Gemma 4 models read images causally, and the large ones do not.
-    if model_type == "gemma4" and text.get("use_bidirectional_attention") != "vision":
+    if family is GEMMA4 and text.get("use_bidirectional_attention") != "vision":
         return replace(family, two_way_media="none")
     return family

@@ -3,6 +3,8 @@
 import copy
 import json
 import tempfile
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import mlx.core as mx
@@ -19,16 +21,42 @@ _GROUP_SIZE = 64
 _PARTS = {"VisionModel": "vision", "LanguageModel": "text", "AudioModel": "audio"}
 
 
+def check_loadable(checkpoint: Checkpoint, settings: ModelSettings) -> None:
+    """The refusals that need no weights."""
+    config, name = checkpoint.config, settings.model
+    if code := config.get("model_file"):
+        if not settings.trust_remote_code:
+            raise ModelError(
+                f"{name} brings code of its own ({code}). Pass --trust-remote-code to run it."
+            )
+    elif not _has_family(vlm.get_model_type(config)):
+        raise ModelError(
+            f"{name} is of the type {config['model_type']}, which mlx-vlm "
+            f"{version('mlx-vlm')} does not implement. Choose a model of another family."
+        )
+    if settings.quantize and config.keys() & {"quantization", "quantization_config"}:
+        raise ModelError(f"{name} is quantized already. Leave out --quantize.")
+
+
+def _has_family(model_type: str) -> bool:
+    return "." not in model_type and find_spec(f"mlx_vlm.models.{model_type}") is not None
+
+
 def load_module(checkpoint: Checkpoint, settings: ModelSettings) -> nn.Module:
     """Call this on the thread that will run the model: an MLX array belongs to its thread."""
     quirks = quirks_of(checkpoint)
     foreign = "quantization_config" in quirks.config and "quantization" not in quirks.config
     module = (_convert if foreign else _assemble)(checkpoint, quirks, settings.trust_remote_code)
+    if not hasattr(module, "language_model") or not hasattr(module, "get_input_embeddings"):
+        raise ModelError(
+            f"{settings.model} is of the type {checkpoint.model_type}, which does not write text. "
+            "Choose a language model or a vision-language model."
+        )
     quirks.fix_module(module)
     if settings.dtype != "auto":
         module.set_dtype(getattr(mx, settings.dtype))
     if settings.quantize:
-        _quantize(module, checkpoint, settings)
+        _quantize(module, settings.quantize)
     mx.eval(module.parameters())
     return module
 
@@ -72,10 +100,8 @@ def _convert(checkpoint: Checkpoint, quirks: Quirks, trusted: bool) -> nn.Module
         return vlm.load_model(folder, lazy=True, trust_remote_code=trusted)
 
 
-def _quantize(module: nn.Module, checkpoint: Checkpoint, settings: ModelSettings) -> None:
+def _quantize(module: nn.Module, bits: int) -> None:
     """Quantizes the language model. The towers are small and lose the most, so they stay."""
-    if "quantization" in checkpoint.config or "quantization_config" in checkpoint.config:
-        raise ModelError(f"{settings.model} is quantized already. Leave out --quantize.")
     familys_choice = getattr(module.language_model, "quant_predicate", None)
 
     def choose(path: str, layer: nn.Module) -> bool | dict:
@@ -83,4 +109,4 @@ def _quantize(module: nn.Module, checkpoint: Checkpoint, settings: ModelSettings
             return False
         return familys_choice(path, layer) if familys_choice else True
 
-    nn.quantize(module.language_model, _GROUP_SIZE, settings.quantize, class_predicate=choose)
+    nn.quantize(module.language_model, _GROUP_SIZE, bits, class_predicate=choose)

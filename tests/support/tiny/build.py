@@ -46,7 +46,7 @@ def _write_tokenizer(row: Tiny, folder: Path) -> None:
             single=f"{bos} $A", special_tokens=[(bos, dialect.id(bos))]
         )
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": dialect.special_tokens[0]}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": dialect.eos_token}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | dialect.named))
     (folder / "chat_template.jinja").write_text(dialect.template())
 
@@ -79,7 +79,7 @@ def _write_model(row: Tiny, folder: Path) -> None:
 
 
 def _token_ids(dialect: Dialect) -> dict:
-    ids = {"eos_token_id": 0, "bos_token_id": None}
+    ids = {"eos_token_id": dialect.id(dialect.eos_token), "bos_token_id": None}
     return ids | {
         f"{name}_id": dialect.id(token)
         for name, token in dialect.named.items()

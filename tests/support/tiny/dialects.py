@@ -9,7 +9,7 @@ _TEMPLATES = Path(__file__).parent / "templates"
 @dataclass(frozen=True)
 class Dialect:
     template_name: str
-    special: str  # tokens, parted by spaces; the first ends a turn
+    special: str  # tokens, parted by spaces; the first but for <pad> ends a turn
     named: dict[str, str] = field(default_factory=dict)  # the tokenizer's attributes
     marks: dict[str, str] = field(default_factory=dict)  # what the template writes for a part
     ordinary: str = ""  # single tokens that are not special
@@ -18,6 +18,10 @@ class Dialect:
     @property
     def special_tokens(self) -> list[str]:
         return list(dict.fromkeys([*self.special.split(), *self.named.values()]))
+
+    @property
+    def eos_token(self) -> str:
+        return self.special.removeprefix("<pad>").split()[0]
 
     def id(self, token: str) -> int:
         return self.special_tokens.index(token)
@@ -55,7 +59,7 @@ IDEFICS = Dialect(
 )
 GEMMA3 = Dialect(
     "gemma",
-    "<end_of_turn> <start_of_turn>",
+    "<pad> <end_of_turn> <start_of_turn>",
     {
         "bos_token": "<bos>",
         "pad_token": "<pad>",
@@ -68,7 +72,7 @@ GEMMA3 = Dialect(
 )
 GEMMA4 = Dialect(
     "gemma",
-    "<turn|> <|turn> <|video|>",
+    "<pad> <turn|> <|turn> <|video|>",
     {
         "bos_token": "<bos>",
         "pad_token": "<pad>",

@@ -1,7 +1,7 @@
 """Corrections to mlx-vlm, where it would not compute what a family's makers do."""
 
 from mlx_weft.checkpoint import Checkpoint
-from mlx_weft.models.quirks import gemma, others, qwen
+from mlx_weft.models.quirks import gemma, mllama, others, qwen
 from mlx_weft.models.quirks.common import Quirks
 
 
@@ -9,9 +9,11 @@ def quirks_of(checkpoint: Checkpoint) -> Quirks:
     kinds: dict[str, type[Quirks]] = {
         "gemma3": gemma.Gemma3,
         "gemma3_text": gemma.Gemma3,
+        "gemma4": gemma.Gemma4,
+        "gemma4_unified": gemma.Gemma4,
         "lfm2_vl": others.Lfm2,
         "llava": others.Llava,
-        "mllama": others.Mllama,
+        "mllama": mllama.Mllama,
         "paddleocr_vl": others.PaddleOcr,
         "qwen2_5_vl": qwen.Qwen2,
         "qwen2_vl": qwen.Qwen2,

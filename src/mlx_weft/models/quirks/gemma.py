@@ -1,5 +1,9 @@
 """The Gemma families."""
 
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_weft.models.mixins import extend
 from mlx_weft.models.quirks.common import Quirks, spell_out_rope
 
 
@@ -15,3 +19,32 @@ class Gemma3(Quirks):
             text["sliding_window_pattern"] = kinds.index("full_attention") + 1
         if "mm_tokens_per_image" in self.config:
             text["mm_tokens_per_image"] = self.config["mm_tokens_per_image"]
+
+
+class Gemma4(Quirks):
+    def fix_module(self, module: nn.Module) -> None:
+        if self.text.get("use_bidirectional_attention") == "vision":
+            extend(module.language_model.model, _TwoWayInWindow)
+
+
+class _TwoWayInWindow(nn.Module):
+    """An image attends both ways only in sliding layers, and only as far as their window.
+
+    That is Google's rule and transformers'. mlx-vlm's own loop opens every layer, without limit.
+    """
+
+    def _make_masks(self, h: mx.array, cache: list, token_kinds: mx.array | None = None) -> list:
+        causal = super()._make_masks(h, cache, None)
+        if token_kinds is None or token_kinds.shape[1] != h.shape[1]:
+            return causal
+        indices = mx.arange(h.shape[1])
+        near = indices[:, None] - indices < self.window_size
+        opened = super()._make_masks(h, cache, token_kinds)
+        return [
+            mask & near if layer.layer_type == "sliding_attention" and _is_array(mask) else plain
+            for layer, mask, plain in zip(self.layers, opened, causal, strict=True)
+        ]
+
+
+def _is_array(mask: object) -> bool:
+    return isinstance(mask, mx.array)

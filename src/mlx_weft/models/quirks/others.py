@@ -15,13 +15,6 @@ class Llava(Quirks):
             self.config["model_type"] = "pixtral"
 
 
-class Mllama(Quirks):
-    def fix_config(self) -> None:
-        vision = self.config["vision_config"]
-        if "attention_heads" in vision:
-            vision["num_attention_heads"] = vision["attention_heads"]
-
-
 class PaddleOcr(Quirks):
     def fix_config(self) -> None:
         self.config["vision_config"]["model_type"] = "paddleocr_vl"

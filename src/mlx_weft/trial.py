@@ -1,0 +1,109 @@
+"""The check at load. It finds out which of a model's requests may share a batch."""
+
+import logging
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from mlx_weft.checkpoint import Checkpoint
+from mlx_weft.conversation import Modality
+from mlx_weft.families import FAMILIES
+from mlx_weft.models import selfcheck
+from mlx_weft.models.model import Model
+from mlx_weft.models.selfcheck import Probe
+from mlx_weft.prompt import Prompt
+from mlx_weft.prompts import Prompter
+from mlx_weft.samples import sample
+from mlx_weft.status import Batching
+
+log = logging.getLogger(__name__)
+
+_WORDS = "On the far side of the river stood an old mill, and nobody had ever seen its wheel turn."
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How the packed pass did on one kind of request."""
+
+    kind: str  # "text" or a modality
+    distance: float | None = None  # from mlx-vlm's own loop; None if it could not be measured
+    tolerance: float = 0.0
+    obstacle: str = ""  # why such requests cannot share a batch, if they cannot
+
+
+def batching_for(findings: list[Finding]) -> Batching:
+    failed = {finding.kind for finding in findings if finding.obstacle}
+    return "none" if "text" in failed else "text" if failed else "all"
+
+
+def known_obstacles(model: Model) -> list[Finding]:
+    """What can be told without running anything."""
+    if model.obstacle:
+        return [Finding("text", obstacle=model.obstacle)]
+    if model.family.unpackable:
+        return [Finding("image", obstacle=model.family.unpackable)]
+    return []
+
+
+class Trial:
+    """Runs on the engine's thread. A fault of the plain path is raised: nothing could serve."""
+
+    def __init__(self, model: Model, checkpoint: Checkpoint, prompter: Prompter) -> None:
+        self._model = model
+        self._checkpoint = checkpoint
+        self._prompter = prompter
+        self._words = prompter.tokenizer.encode(_WORDS)[:16]
+        self._reply = self._words[-3:]
+        selfcheck.scan_towers(model)
+        self._text = selfcheck.plain_probe(model, Prompt(tuple(self._words[:7])), self._words[7:10])
+        self._tolerance = selfcheck.tolerance(model, self._text)
+
+    def run(self, thorough: bool) -> list[Finding]:
+        """A listed family is spared its towers, since the tests hold it to transformers."""
+        model, modalities = self._model, self._checkpoint.modalities
+        other = selfcheck.plain_probe(model, Prompt(tuple(self._words[:-3])), self._reply)
+        findings = [self._compare("text", lambda: other)]
+        if thorough or self._checkpoint.model_type not in FAMILIES:
+            findings += [self._try_real(kind) for kind in get_args(Modality) if kind in modalities]
+        elif modalities:
+            findings.append(self._compare("image", self._made_up))
+        return findings
+
+    def _made_up(self) -> Probe:
+        return selfcheck.made_up_probe(self._model, self._words[:-3], self._reply)
+
+    def _try_real(self, modality: Modality) -> Finding:
+        whole = self._prompter.build(sample(modality), whole=True)
+        plain = selfcheck.plain_probe(self._model, whole, self._reply)
+
+        def spliced() -> Probe:
+            prompt = self._prompter.build(sample(modality))
+            if prompt.tokens != whole.tokens:
+                raise ValueError(f"its processor writes the {modality} differently when alone")
+            return replace(plain, media=selfcheck.encode_spans(self._model, prompt))
+
+        return self._compare(modality, spliced)
+
+    def _compare(self, kind: str, make_probe: Callable[[], Probe]) -> Finding:
+        for known in known_obstacles(self._model):
+            if kind != "text" or known.kind == "text":
+                return replace(known, kind=kind)
+        try:
+            distance = selfcheck.packed_distance(self._model, [self._text, make_probe()])
+        except Exception as error:  # an unknown family may fail in any way
+            log.debug("The packed pass failed on %s.", kind, exc_info=True)
+            return Finding(kind, obstacle=f"a packed {kind} request fails ({describe(error)})")
+        finding = Finding(kind, distance, self._tolerance)
+        if distance <= self._tolerance:
+            return finding
+        return replace(
+            finding,
+            obstacle=f"a packed {kind} request gives other logits than mlx-vlm's own loop "
+            f"(by {distance:.2g}, where rounding explains {self._tolerance:.2g})",
+        )
+
+
+def describe(error: Exception) -> str:
+    """Another library's error, on one short line."""
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), 300, placeholder=' ...')}"
