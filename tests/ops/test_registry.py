@@ -15,10 +15,12 @@ from mlx_weft.status import EngineStatus, MemoryStatus
 
 class FakeInstance:
     def __init__(self, name):
-        self.name, self.closed, self.error = name, False, None
+        self.name, self.closed, self.error, self.requests = name, False, None, 0
 
     def status(self):
-        return EngineStatus(error=self.error, memory=MemoryStatus(weights=GIB))
+        return EngineStatus(
+            self.error, memory=MemoryStatus(9 * GIB, weights=GIB, requests=self.requests)
+        )
 
 
 class FakeLoader:
@@ -63,7 +65,7 @@ async def started(names, room=None, preload="", **policy):
     """A registry of one-letter models, with room for that many of them."""
     loader = FakeLoader()
     entries = [Entry(name, ModelSettings(name), preload=name in preload) for name in names]
-    budget = room and int((room + 0.5) * GIB)
+    budget = room and int((room * 1.5) * GIB)
     registry = Registry(entries, Policy(budget, **policy), loader)
     await registry.start()
     return registry, loader
@@ -128,10 +130,20 @@ async def test_a_model_is_not_evicted_while_it_answers():
 async def test_a_request_that_finds_no_room_in_time_is_told_who_holds_it():
     registry, _ = await started("ab", room=1, wait_seconds=0)
     async with registry.lease("a"):
-        with pytest.raises(Unavailable, match=r"needs 1.00 of 1.50 GiB.* in use by a"):
+        with pytest.raises(Unavailable, match=r"needs 1.12 of 1.50 GiB.* in use by a"):
             await use(registry, "b")
     assert registry.problem() is None
     await use(registry, "b")
+
+
+async def test_a_load_does_not_take_memory_that_running_requests_hold():
+    registry, _ = await started("ab", room=2, wait_seconds=0)
+    async with registry.lease("a") as answering:
+        answering.requests = GIB
+        with pytest.raises(Unavailable, match="in use by a"):
+            await use(registry, "b")
+        answering.requests = 0
+        await use(registry, "b")
 
 
 async def test_a_model_that_could_never_fit_evicts_nobody():

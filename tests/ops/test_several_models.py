@@ -18,7 +18,7 @@ from tests.support.tiny import tiny_checkpoint
 
 
 def write_config(folder, models, **manager):
-    config = {"manager": {"memory_budget_gb": 1} | manager, "models": models}
+    config = {"manager": {"memory_budget_gb": 10} | manager, "models": models}
     (folder / "models.yaml").write_text(json.dumps(config, indent=2))
     return folder / "models.yaml"
 
@@ -31,11 +31,11 @@ def model(name, family, **keys):
 def client(tmp_path_factory):
     """The budget holds two of the first three models."""
     models = [
-        model("eyes", "qwen2_5_vl", estimated_memory_gb=0.4, preload=True),
-        model("twin", "qwen2_5_vl", estimated_memory_gb=0.4),
-        model("words", "llama", estimated_memory_gb=0.4),
+        model("eyes", "qwen2_5_vl", estimated_memory_gb=3, preload=True),
+        model("twin", "qwen2_5_vl", estimated_memory_gb=3),
+        model("words", "llama", estimated_memory_gb=3),
         model("blind", "llama", mllm=True),
-        model("whale", "llama", estimated_memory_gb=0.9),
+        model("whale", "llama", estimated_memory_gb=8),
     ]
     folder = tmp_path_factory.mktemp("models")
     config = write_config(folder, models, contention_policy={"strategy": "fail"})

@@ -15,7 +15,7 @@ class Entry:
     name: str
     settings: ModelSettings
     preload: bool = True
-    estimated_bytes: int | None = None  # the room to make for it; None takes its files' size
+    estimated_bytes: int | None = None  # of its weights; None takes its files' size
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ModelStatus:
     source: str
     state: State
     active_requests: int
-    weight_bytes: int
+    reserved_bytes: int  # for its weights and its steps
     loaded_at: float | None  # seconds since the epoch
     last_used_at: float | None
     last_error: str | None

@@ -26,7 +26,7 @@ class Loader:
     def __init__(self, memory_bytes: int | None) -> None:
         self._memory_bytes = memory_bytes
         self._memory: SharedMemory | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # two threads that import one package can see half of it
 
     async def weigh(self, settings: ModelSettings) -> int:
         """The size of a model's weight files, which are fetched if need be."""
@@ -48,7 +48,6 @@ class Loader:
         return find_checkpoint(settings).weight_bytes
 
     def _load(self, settings: ModelSettings) -> "Instance":
-        # Two threads that import transformers at once can each see half of it.
         with self._lock:
             from mlx_weft.engine import SharedMemory
             from mlx_weft.factory import build_instance

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from mlx_weft.errors import ModelError, Unavailable, UnknownModel, WeftError
 from mlx_weft.registry.entries import Entry, ModelStatus, Policy, State
 from mlx_weft.registry.loader import Loader
-from mlx_weft.registry.slot import Slot, to_evict
+from mlx_weft.registry.slot import Slot, footprint, to_evict
 from mlx_weft.settings import GIB
 
 if TYPE_CHECKING:
@@ -117,8 +117,9 @@ class Registry:
         try:
             await self._make_room(slot)
             slot.instance = await self._loader.load(slot.entry.settings)
-            weights = slot.instance.status().memory.weights
-            slot.held_bytes = max(weights, slot.entry.estimated_bytes or 0)
+            memory = slot.instance.status().memory
+            weights = max(memory.weights, slot.entry.estimated_bytes or 0)
+            slot.reserved_bytes = footprint(weights, self.policy.memory_bytes or memory.budget)
             if self._on_load:
                 await self._on_load(name, slot.instance)
         except Exception as error:  # the boundary: a load fails only those who wait for it
@@ -139,12 +140,13 @@ class Registry:
         budget, wait = self.policy.memory_bytes, self.policy.wait_seconds
         if budget is None:
             return
-        needed = slot.entry.estimated_bytes or await self._loader.weigh(slot.entry.settings)
-        if needed > budget:
+        weights = slot.entry.estimated_bytes or await self._loader.weigh(slot.entry.settings)
+        if weights >= budget:
             raise ModelError(
-                f"Its weights take {needed / GIB:.2f} GiB, and the budget is {budget / GIB:.2f}. "
+                f"Its weights take {weights / GIB:.2f} GiB, and the budget is {budget / GIB:.2f}. "
                 "Raise memory_budget_gb, or set estimated_memory_gb if it shrinks as it loads."
             )
+        needed = footprint(weights, budget)
         deadline = None if wait is None else asyncio.get_running_loop().time() + wait
         while (victims := to_evict(self._slots.values(), needed, budget)) != []:
             self._room_changed.clear()
@@ -155,20 +157,18 @@ class Registry:
                 async with asyncio.timeout_at(None if victims else deadline):
                     await self._room_changed.wait()
             except TimeoutError:
-                busy = [name for name, other in self._slots.items() if other.held_bytes]
+                busy = [name for name, other in self._slots.items() if other.reserved_bytes]
                 raise Unavailable(
                     f"It needs {needed / GIB:.2f} of {budget / GIB:.2f} GiB, and the room is in "
                     f"use by {', '.join(busy)}. Try again later, or raise memory_budget_gb."
                 ) from None
-        slot.held_bytes = needed
+        slot.reserved_bytes = needed
 
     def _rest(self, slot: Slot) -> None:
         """Note a use of the model. If that was the last one, it may now be unloaded."""
         slot.last_used_at = time.time()
-        if not slot.idle:
-            return
         self._room_changed.set()
-        if seconds := self.policy.idle_seconds:
+        if slot.idle and (seconds := self.policy.idle_seconds):
             reason = f"it was idle for {seconds:g} s"
             loop = asyncio.get_running_loop()
             slot.idle_timer = loop.call_later(seconds, self._evict, slot, reason)
@@ -184,8 +184,9 @@ class Registry:
             if slot.instance:
                 await self._loader.unload(slot.instance)
             slot.instance = None
-            if slot.held_bytes and not self._closed:
+            if slot.reserved_bytes and not self._closed:
                 await self._loader.sweep()
         finally:
-            slot.state, slot.instance, slot.held_bytes, slot.loaded_at = outcome, None, 0, None
+            slot.state, slot.instance = outcome, None
+            slot.reserved_bytes, slot.loaded_at = 0, None
             self._room_changed.set()

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mlx_weft.registry.entries import Entry, ModelStatus, State
+from mlx_weft.settings import MIB
 
 if TYPE_CHECKING:
     from mlx_weft.instance import Instance
 
-# Models that sit side by side leave the rest of the budget to their requests and caches.
-WEIGHTS_SHARE = 0.9
+# Models that sit side by side leave the rest of the budget to new requests and to caches.
+RESERVED_SHARE = 0.9
 
 
 @dataclass(eq=False)
@@ -22,7 +23,7 @@ class Slot:
     change: asyncio.Task[None] | None = None  # the load or unload under way
     idle_timer: asyncio.TimerHandle | None = None
     leases: int = 0  # requests that use the model or wait for it
-    held_bytes: int = 0  # its share of the budget, from before a load until after an unload
+    reserved_bytes: int = 0  # from before a load until after an unload
     loaded_at: float | None = None
     last_used_at: float | None = None
     error: str | None = None
@@ -30,6 +31,13 @@ class Slot:
     @property
     def idle(self) -> bool:
         return self.state == "loaded" and self.leases == 0
+
+    @property
+    def used_bytes(self) -> int:
+        """What a newcomer cannot have. Caches do not count, since they give way."""
+        return self.reserved_bytes + (
+            self.instance.status().memory.requests if self.instance else 0
+        )
 
     def stop_idle_timer(self) -> None:
         if self.idle_timer:
@@ -41,18 +49,23 @@ class Slot:
             source=self.entry.settings.model,
             state=self.state,
             active_requests=self.leases,
-            weight_bytes=self.held_bytes,
+            reserved_bytes=self.reserved_bytes,
             loaded_at=self.loaded_at,
             last_used_at=self.last_used_at,
             last_error=self.error,
         )
 
 
+def footprint(weights: int, budget: int) -> int:
+    """What an engine takes before its first request: the weights, and a workspace for its steps."""
+    return weights + min((budget - weights) // 4, max(256 * MIB, weights // 4))
+
+
 def to_evict(slots: Iterable[Slot], needed: int, budget: int) -> list[Slot] | None:
     """The slots that must go for `needed` bytes to fit, or None if busy ones are in the way."""
-    holders = [slot for slot in slots if slot.held_bytes]
-    held = sum(slot.held_bytes for slot in holders)
-    allowed = max(0, budget * WEIGHTS_SHARE - needed)
+    holders = {slot: slot.used_bytes for slot in slots if slot.reserved_bytes}
+    held = sum(holders.values())
+    allowed = max(0, budget * RESERVED_SHARE - needed)
     leaving = [slot for slot in holders if slot.state == "unloading"]
     idle = sorted((slot for slot in holders if slot.idle), key=lambda slot: slot.last_used_at or 0)
     chosen = []
@@ -60,5 +73,5 @@ def to_evict(slots: Iterable[Slot], needed: int, budget: int) -> list[Slot] | No
         if held <= allowed:
             break
         chosen.append(slot)
-        held -= slot.held_bytes
+        held -= holders[slot]
     return chosen if held <= allowed else None
