@@ -43,9 +43,9 @@ class Instance:
         self._planner = Planner(
             settings, checkpoint.generation_config, prompter, self._vocabulary, info.context_length
         )
-        # Two pools, so that text never waits behind a slow download or a long video.
-        self._text_workers = ThreadPoolExecutor(WORKERS, "weft-text")
-        self._media_workers = ThreadPoolExecutor(WORKERS, "weft-media")
+        # Two pools, so that plain text never waits behind a download, a video or a large schema.
+        self._quick_workers = ThreadPoolExecutor(WORKERS, "weft-prompt")
+        self._slow_workers = ThreadPoolExecutor(WORKERS, "weft-slow-prompt")
         self._places = threading.Semaphore(
             settings.engine.max_waiting + settings.engine.max_num_seqs
         )
@@ -56,14 +56,15 @@ class Instance:
         """Start a reply. Whatever can be refused is raised here, before anything streams."""
         self._planner.check(options)
         self._engine.check_room()
-        plan = await self._prepare(source, lambda: self._plan(source, options))
+        slow = _has_media(source) or _has_grammar(source, options)
+        plan = await self._prepare(lambda: self._plan(source, options), slow)
         # Nothing is awaited from here on, so a cancelled call never leaves a job in the engine.
         reply = Reply(request_id, plan, self._engine.cancel)
         self._engine.submit(reply.jobs)
         return reply
 
     async def prompt_tokens(self, source: Conversation | RawText) -> tuple[int, ...]:
-        return await self._prepare(source, lambda: self._prompter.build(source).tokens)
+        return await self._prepare(lambda: self._prompter.build(source).tokens, _has_media(source))
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._vocabulary.encode(text, add_special_tokens)
@@ -84,18 +85,17 @@ class Instance:
     def close(self) -> None:
         """Open requests fail with `Unavailable`, and the model's memory returns."""
         self._engine.close()
-        self._text_workers.shutdown(wait=False)
-        self._media_workers.shutdown(wait=False)
+        self._quick_workers.shutdown(wait=False)
+        self._slow_workers.shutdown(wait=False)
 
     def _plan(self, source: Conversation | RawText, options: Options) -> Plan:
         self._engine.check_room()  # again: the queue may have filled while this waited for a worker
         prompt = self._prompter.build(source, whole=self._engine.batching != "all")
         return self._planner.plan(source, prompt, options)
 
-    async def _prepare(self, source: Conversation | RawText, work: Callable[[], T]) -> T:
+    async def _prepare(self, work: Callable[[], T], slow: bool) -> T:
         """Run `work` off the event loop. The line for the workers is bounded, like the engine's."""
-        has_media = isinstance(source, Conversation) and source.media
-        workers = self._media_workers if has_media else self._text_workers
+        workers = self._slow_workers if slow else self._quick_workers
         if not self._places.acquire(blocking=False):
             raise Overloaded("Too many prompts are being prepared. Try again in a moment.")
         try:
@@ -105,3 +105,12 @@ class Instance:
             raise Unavailable("The model has been unloaded. Load it again.") from error
         future.add_done_callback(lambda _: self._places.release())
         return await asyncio.wrap_future(future)
+
+
+def _has_media(source: Conversation | RawText) -> bool:
+    return isinstance(source, Conversation) and bool(source.media)
+
+
+def _has_grammar(source: Conversation | RawText, options: Options) -> bool:
+    forced = isinstance(source, Conversation) and source.tool_choice not in ("auto", "none")
+    return forced or options.format is not None

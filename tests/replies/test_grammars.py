@@ -74,6 +74,7 @@ def test_a_reply_fits_its_format(form, pattern):
         (Format("json_schema", {"type": "integer", "minimum": 5, "maximum": 1}), "minimum"),
         (Format("json_schema", {"$ref": "#/$defs/gone"}), "gone"),
         (Format("json_schema", {"description": "x" * 3000}), r"\d+ bytes.* 2000"),
+        (Format("json_schema", {"$ref": "#"}), "no text fits"),
         (Format("json_schema", [1]), "JSON object"),
         (Format("regex", "(a"), "regex"),
         (Format("choice", []), "one or more"),
@@ -83,6 +84,12 @@ def test_a_reply_fits_its_format(form, pattern):
 def test_a_format_that_cannot_be_enforced_is_refused_with_the_cause(form, cause):
     with pytest.raises(RequestError, match=f"cannot be enforced.*{cause}"):
         ScriptedModel(max_schema_bytes=2000).start(format=form)
+
+
+def test_a_long_chain_of_references_does_not_crash_the_process():
+    link = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}, "type": "array"} for i in range(5000)}
+    schema = {"$ref": "#/$defs/0", "$defs": {**link, "5000": {"type": "null"}}}
+    assert babble(ScriptedModel(), wish="[[]]", format=Format("json_schema", schema)).text == "[[]]"
 
 
 def test_a_grammar_that_fails_midway_raises_for_its_request():

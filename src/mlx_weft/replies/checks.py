@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from numbers import Real
 from typing import Any
 
 from mlx_weft.errors import RequestError
@@ -10,7 +11,7 @@ from mlx_weft.options import Options, Sampling
 
 FALLBACK = Sampling(temperature=0.7, top_p=0.9)
 MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
+MAX_STOP_LENGTH = 512
 
 # name: (the kind of number, its lowest value, its highest)
 SAMPLING_RANGES = {
@@ -74,7 +75,8 @@ def check_options(options: Options, max_request_tokens: int) -> None:
 
 
 def _check_number(name: str, value: Any, kind: type, lowest: float, highest: float) -> None:
-    if value is None or (isinstance(value, (int, kind)) and lowest <= value <= highest):
+    is_number = isinstance(value, int if kind is int else Real)
+    if value is None or (is_number and lowest <= value <= highest):
         return
     noun = "a whole number" if kind is int else "a number"
     span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"

@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
@@ -13,10 +14,12 @@ from mlx_weft.options import Format
 from mlx_weft.replies.call_formats import CallFormat
 from mlx_weft.replies.shape import Shape
 from mlx_weft.replies.vocabulary import Vocabulary
+from mlx_weft.settings import MIB
 
 # One layout only: given free whitespace, a weak model writes blank lines up to its limit.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 COMBINING_KEYWORDS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
+LINKS_PER_MIB = 128  # of stack; a link was measured to take up to 4 KiB
 
 
 class Grammars:
@@ -50,18 +53,41 @@ class Grammars:
         param = "tools" if shape.must_call else "response_format"
         try:
             grammar = self._grammar(None if shape.must_call else form, shape)
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
-            matcher.compute_bitmask()
+            matcher = self._matcher(grammar)
+            if matcher.get_error().startswith("NoExtension"):
+                raise ValueError("no text fits it.")
             if matcher.is_error():
                 raise ValueError(matcher.get_error())
             if warnings := matcher.get_grammar_warnings():
                 raise ValueError(warnings[0])
-        except (ValueError, TypeError, RecursionError) as error:
+        except (ValueError, TypeError, RuntimeError) as error:
             what = form.kind.replace("_", " ") if form and not shape.must_call else "tool's schema"
             reason = " ".join(str(error).split())[:400]
             raise RequestError(f"The {what} cannot be enforced: {reason}", param) from error
         return matcher
+
+    def _matcher(self, grammar: str) -> LLMatcher:
+        """llguidance recurses along chains of rules or `$ref`s, and a thousand links overflow an
+        ordinary stack, which ends the process. So it gets a stack in proportion to the grammar.
+        """
+        tokenizer = self.tokenizer
+
+        def build() -> LLMatcher:
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # some faults only show here
+            return matcher
+
+        links = sum(map(grammar.count, ":([{"))
+        if links < LINKS_PER_MIB * 4:
+            return build()
+        with ThreadPoolExecutor(1, "weft-grammar") as worker, self._lock:
+            usual = threading.stack_size((8 + links // LINKS_PER_MIB) * MIB)
+            try:
+                built = worker.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return built.result()
 
     def _grammar(self, form: Format | None, shape: Shape) -> str:
         schemas = [tool.parameters for tool in shape.tools.values()]
@@ -69,7 +95,7 @@ class Grammars:
         if size > self._max_bytes:
             raise ValueError(
                 f"it takes {size} bytes, and the limit is {self._max_bytes}. Shorten it, or raise "
-                "--max-schema-bytes."
+                "--max-schema-mb."
             )
         grammars = [{**_answer(form), "name": "answer"}] if form else []
         if shape.calls:

@@ -60,8 +60,8 @@ class Vocabulary:
 
     def _spell(self, token: int) -> bytes:
         text = self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
-        if "\ufffd" in text:  # part of a character, which only the token's name can tell
-            name = self.tokenizer.id_to_token(token)
+        # Only its name can tell which part of a character a token is.
+        if "\ufffd" in text and (name := self.tokenizer.id_to_token(token)):
             if byte := BYTE_FALLBACK.fullmatch(name):
                 return bytes.fromhex(byte[1])
             if all(letter in BYTE_LEVEL for letter in name):

@@ -1,8 +1,9 @@
 """What a sampler remembers of the tokens so far."""
 
 from array import array
-from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from mlx_weft.options import Sampling
 
@@ -52,18 +53,18 @@ class Ngrams:
     """Which tokens would repeat a run of `size` tokens from the prompt or the reply."""
 
     def __init__(self, size: int, prompt: Sequence[int]) -> None:
-        self._recent: deque[int] = deque(maxlen=size - 1)
-        self._followers: defaultdict[int, set[int]] = defaultdict(set)
-        for token in prompt:
-            self.accept(token)
+        self._size = size
+        self._tokens = array("i", prompt)
 
     def accept(self, token: int) -> None:
-        self._followers[self._context()].add(token)
-        self._recent.append(token)
+        self._tokens.append(token)
 
-    def banned(self) -> Iterable[int]:
-        return self._followers.get(self._context(), ())
-
-    def _context(self) -> int:
-        # A hash, so that memory does not grow with the size of the n-gram.
-        return hash(tuple(self._recent))
+    def banned(self) -> np.ndarray:
+        tokens = np.array(self._tokens)
+        # Narrow down the places that come after the same tokens as the next one will.
+        places = np.arange(self._size - 1, len(tokens))
+        for back in range(1, self._size):
+            if not places.size:
+                break
+            places = places[tokens[places - back] == tokens[-back]]
+        return tokens[places]

@@ -74,11 +74,11 @@ class Sampler:
         """Clear the bits of the tokens that may not come next."""
         if self._constraint and (allowed := self._constraint.allowed) is not None:
             bits &= allowed
-        if self._ngrams and (banned := self._ngrams.banned()):
+        if self._ngrams and (banned := self._ngrams.banned()).size:
+            # A prompt's placeholders may lie past the logits.
+            banned = banned[banned < 32 * len(bits)].astype(np.uint32)
             fresh = bits.copy()
-            for token in banned:
-                if token // 32 < len(fresh):  # a prompt's placeholders may lie past the logits
-                    fresh[token // 32] &= ~np.uint32(1 << token % 32)
+            np.bitwise_and.at(fresh, banned // 32, ~(1 << banned % 32))
             if fresh.any():  # where a grammar demands a repeat, the grammar wins
                 bits[:] = fresh
 
