@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlx_weft.errors import RequestError
+from mlx_weft.settings import MediaLimits
 
 _SWITCHES = (
     "do_image_splitting",
@@ -34,10 +35,10 @@ _LOW_DETAIL = {
 }
 
 
-def check_settings(settings: Mapping[str, Any], processor: Any, max_pixels: int) -> None:
+def check_settings(settings: Mapping[str, Any], processor: Any, limits: MediaLimits) -> None:
     """With no processor, as for a text model, any family's settings pass."""
     known = [key for key in _KNOWN if processor is None or _takes(processor, key)]
-    area = min(max_pixels, _LARGEST_AREA)
+    area = min(limits.max_image_pixels, _LARGEST_AREA)
     for key, value in settings.items():
         if key not in (*known, *VIDEO_KEYS):
             raise _refusal(f"has no setting {key!r} here. Use {', '.join([*known, *VIDEO_KEYS])}")
@@ -45,7 +46,9 @@ def check_settings(settings: Mapping[str, Any], processor: Any, max_pixels: int)
             raise _refusal(f"needs true or false for {key}")
         if key == "size":
             _check_size(value, processor, area)
-        elif key not in (*_SWITCHES, *VIDEO_KEYS):
+        elif key == "max_frames":
+            _check_number(key, value, limits.max_video_frames)
+        elif key not in (*_SWITCHES, "fps"):
             _check_number(key, value, _ceiling(key, area))
 
 
@@ -70,13 +73,14 @@ def adjusted(processor: Any, settings: Mapping[str, Any]) -> Any:
         elif owner is not None:
             setattr(owner, key, value)
     if defaults := getattr(processor, "images_kwargs", None):  # transformers lets these win
-        processor.images_kwargs = {k: v for k, v in defaults.items() if k not in settings}
+        processor.images_kwargs = {k: settings.get(k, v) for k, v in defaults.items()}
     return processor
 
 
 def _owner(processor: Any, key: str) -> Any:
     parts = (getattr(processor, "image_processor", None), processor)
-    return next((part for part in parts if hasattr(part, key)), None)
+    owners = (p for p in parts if hasattr(p, key) or (key == "size" and _counts_pixels(p)))
+    return next(owners, None)
 
 
 def _takes(processor: Any, key: str) -> bool:
@@ -86,6 +90,8 @@ def _takes(processor: Any, key: str) -> bool:
 
 
 def _edges(owner: Any) -> dict[str, int]:
+    if _counts_pixels(owner):
+        return {"shortest_edge": owner.min_pixels, "longest_edge": owner.max_pixels}
     size = owner.size if hasattr(owner.size, "get") else {}
     return {edge: size.get(edge) for edge in ("shortest_edge", "longest_edge") if size.get(edge)}
 

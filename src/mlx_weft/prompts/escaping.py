@@ -17,7 +17,7 @@ SLOT = "\ufdd1"  # stands around the name of a modality, where an item will be s
 
 # Lone surrogates are valid in JSON, and not in UTF-8.
 _UNUSABLE = re.compile(f"[{JOINT}{SLOT}\ud800-\udfff]")
-_SPELLED_JOINT = re.compile(r"(?<!\\)\\ufdd0")
+_SPELLED_JOINT = re.compile(r"(?<=[<\[])\\ufdd0")
 
 
 class Escaper:

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from mlx_weft.conversation import Conversation, Media, Message, Part, Text, Tool, ToolCall
 from mlx_weft.errors import RequestError
-from mlx_weft.prompts.template import Traits
+from mlx_weft.prompts.traits import Traits
 
 # Claude Code changes this line with each request, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"(?m)^x-anthropic-billing-header:.*\n?")

@@ -21,7 +21,7 @@ def load_processor(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     """The processor of a model that takes media, and the bare tokenizer of one that does not."""
     try:
         with tempfile.TemporaryDirectory() as view:
-            _mirror(checkpoint.folder, Path(view), trust_remote_code)
+            _mirror(checkpoint, Path(view), trust_remote_code)
             loader = _choose_loader(checkpoint)
             return loader.from_pretrained(view, trust_remote_code=trust_remote_code)
     except Exception as error:  # a hundred loaders, which fail in every way
@@ -51,18 +51,20 @@ def _choose_loader(checkpoint: Checkpoint) -> Any:
         return getattr(transformers, checkpoint.family.processor)
     from mlx_vlm.utils import get_model_and_args
 
-    get_model_and_args(checkpoint.config)  # importing a family gives AutoProcessor its processor
+    # Importing a family teaches AutoProcessor its processor.
+    get_model_and_args(checkpoint.config | {"model_type": checkpoint.model_type})
     return transformers.AutoProcessor
 
 
-def _mirror(folder: Path, view: Path, with_code: bool) -> None:
+def _mirror(checkpoint: Checkpoint, view: Path, with_code: bool) -> None:
     """Links the files into `view`, less the code: some of mlx-vlm's loaders trust any they find."""
     configs = {}
-    for file in folder.iterdir():
+    for file in checkpoint.folder.iterdir():
         if file.name.endswith("config.json"):
             configs[file.name] = json.loads(file.read_bytes())
         elif with_code or file.suffix != ".py":
             (view / file.name).symlink_to(file)
+    configs["config.json"]["model_type"] = checkpoint.model_type
     for part, name in _NESTED.items():
         if isinstance(nested := configs.get("processor_config.json", {}).get(part), dict):
             configs[name] = nested

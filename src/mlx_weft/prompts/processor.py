@@ -8,27 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
 
-from mlx_weft.checkpoint import Checkpoint
 from mlx_weft.conversation import Modality
 from mlx_weft.errors import RequestError
+from mlx_weft.families import Family
 from mlx_weft.prompt import Inputs
 from mlx_weft.prompts.adjusting import adjusted
-from mlx_weft.prompts.media.video import Timeline
-from mlx_weft.prompts.tiles import resized_for_one_tile
+from mlx_weft.prompts.items import Clip, Content
+from mlx_weft.prompts.tiles import prescale
 from mlx_weft.prompts.tokens import Tokens
 
 _TEXT_OUTPUTS = ("input_ids", "attention_mask", "labels", "video_metadata")
-
-
-@dataclass(frozen=True)
-class Clip:
-    frames: np.ndarray  # [frames, 3, height, width], uint8
-    timeline: Timeline
-
-
-Content = Image | Clip | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -44,9 +34,9 @@ class Processed:
 
 
 class Processor:
-    def __init__(self, raw: Any, checkpoint: Checkpoint, tokens: Tokens) -> None:
-        self.raw = raw
-        self._family = checkpoint.family
+    def __init__(self, raw: Any, family: Family, tokens: Tokens) -> None:
+        self._raw = raw
+        self._family = family
         self._tokens = tokens
         self._arguments = inspect.signature(raw.__call__).parameters
         # A photo takes hundreds of megabytes on its way through, so only a few go at once.
@@ -78,11 +68,11 @@ class Processor:
     def _call(
         self, text: str, media: Mapping[Modality, Sequence[Any]], settings: Mapping[str, Any]
     ) -> tuple[list[int], dict[str, Any]]:
-        processor = adjusted(self.raw, settings)
+        processor = adjusted(self._raw, settings)
         arguments: dict[str, Any] = {}
         if images := media.get("image"):
             if self._family.splits_into_tiles:
-                processor, images = resized_for_one_tile(processor, images)
+                processor, images = prescale(processor, images)
             arguments["images"] = list(images)
         if clips := media.get("video"):
             arguments |= self._video_arguments(clips)

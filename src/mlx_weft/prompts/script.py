@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from os.path import commonprefix
@@ -13,7 +14,8 @@ from mlx_weft.conversation import Conversation, Media, Message, Part, Text, Tool
 from mlx_weft.errors import RequestError
 from mlx_weft.prompts.escaping import SLOT, Escaper, restore_joints
 from mlx_weft.prompts.fitting import fit, tool_schema
-from mlx_weft.prompts.template import Template, Traits, Turn
+from mlx_weft.prompts.template import Template, Turn, text_part
+from mlx_weft.prompts.traits import Traits
 
 # A model shows these in its replies, and its template looks for them in old ones.
 _THINKING_MARKS = frozenset({"<think>", "</think>"})
@@ -31,26 +33,30 @@ class Script:
 
 class Scribe:
     def __init__(
-        self, template: Template, controls: Collection[str], defaults: Mapping[str, Any]
+        self,
+        template: Template,
+        traits: Traits,
+        controls: Collection[str],
+        defaults: Mapping[str, Any],
     ) -> None:
         self._template = template
+        self._traits = traits
         self._defaults = defaults
         self._typed = Escaper(controls)
         thinks = not _THINKING_MARKS.isdisjoint(controls)
         self._replied = Escaper(set(controls) - _THINKING_MARKS) if thinks else self._typed
-        self._kinds = {marker: kind for kind, marker in template.traits.markers.items()}
+        self._kinds: dict[str, str] = {marker: kind for kind, marker in traits.markers.items()}
         self._kinds |= {SLOT + kind + SLOT: kind for kind in ("image", "video", "audio")}
         self._places = re.compile(f"({'|'.join(map(re.escape, self._kinds))})")
 
     def write(self, conversation: Conversation) -> Script:
-        traits = self._template.traits
-        try:
-            return self._write(conversation, traits)
-        except RequestError:
-            # Clients resend their history, so one refusal would end a chat for good. Nearly every
-            # template takes users and replies that alternate.
-            plain = replace(traits, late_system=False, repeated_roles=False, calls=False)
-            return self._write(conversation, plain)
+        # Clients resend their history, so one refusal would end a chat for good. Each try asks
+        # less of the template, down to users and replies that alternate.
+        plainer = replace(self._traits, late_system=False, repeated_roles=False, calls=False)
+        for traits in (self._traits, plainer):
+            with suppress(RequestError):
+                return self._write(conversation, traits)
+        return self._write(conversation, replace(plainer, system=False))
 
     def _write(self, conversation: Conversation, traits: Traits) -> Script:
         messages = fit(conversation, traits)
@@ -107,11 +113,10 @@ class Scribe:
             return [
                 {"type": part.kind}
                 if isinstance(part, Media) and part.kind in traits.markers
-                else {"type": "text", "text": _inline([part], escaper)}
+                else text_part(_inline([part], escaper))
                 for part in message.parts
             ]
-        text = _inline(message.parts, escaper)
-        return [{"type": "text", "text": text}] if message.role in traits.parts_only else text
+        return self._template.content(message.role, _inline(message.parts, escaper))
 
     def _call(self, call: ToolCall, traits: Traits) -> dict[str, Any]:
         arguments = _parsed(call.arguments) if traits.parsed_arguments else call.arguments

@@ -3,6 +3,8 @@
 import io
 import math
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import pillow_heif
@@ -31,8 +33,14 @@ _UPRIGHT = {
 
 
 def read_image(data: bytes, max_pixels: int) -> Image.Image:
-    try:
+    with _reading():
         return as_shown(Image.open(io.BytesIO(data), formats=FORMATS), max_pixels)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except RequestError:
         raise
     except UnidentifiedImageError:
@@ -48,7 +56,8 @@ def read_image(data: bytes, max_pixels: int) -> Image.Image:
 
 def as_shown(image: Image.Image, max_pixels: int) -> Image.Image:
     check_pixels(image.width, image.height, max_pixels)
-    image.load()
+    with _reading():
+        image.load()
     turn = _UPRIGHT.get(_orientation(image))
     image = _eight_bits(image)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None

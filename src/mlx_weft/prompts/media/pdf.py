@@ -10,6 +10,8 @@ from PIL.Image import Image
 
 from mlx_weft.errors import RequestError
 
+PAGE_PIXELS = 16_000_000
+
 # PDFium's state is the process's, and no two threads may be inside it.
 _PDFIUM = threading.Lock()
 
@@ -23,7 +25,7 @@ def count_pages(data: bytes) -> int:
         return len(document)
 
 
-def render_page(data: bytes, index: int, dpi: float = 144, max_pixels: int = 16_000_000) -> Image:
+def render_page(data: bytes, index: int, dpi: float = 144, max_pixels: int = PAGE_PIXELS) -> Image:
     """One page, counted from 0, upright and on white. A poster gets fewer dots an inch."""
     with _opened(data) as document:
         document.init_forms()  # or what was typed into a form would not show

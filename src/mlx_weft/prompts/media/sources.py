@@ -94,7 +94,7 @@ def decode_inline(text: str) -> bytes:
         header, comma, body = body.partition(b",")
         if not comma:
             raise RequestError("The data URL has no comma. Write it as data:TYPE;base64,DATA.")
-        if b"%" in body:
+        if b"%" in body or b"text/" in header:
             body = unquote_to_bytes(body)
             if b"base64" not in header.lower():
                 return body

@@ -34,8 +34,13 @@ class Timeline:
         return self.frame_count / self.duration
 
 
-def sample_timeline(data: bytes, fps: float, max_frames: int, limits: MediaLimits) -> Timeline:
-    """Spreads moments over the whole clip. It reads the packets' times and decodes nothing."""
+def sample_timeline(
+    data: bytes, fps: float, max_frames: int, limits: MediaLimits, to_the_end: bool = False
+) -> Timeline:
+    """Spreads moments over the whole clip. It reads the packets' times and decodes nothing.
+
+    Each moment opens an equal share of the clip. With `to_the_end`, the last one closes it.
+    """
     with reading("video"), open_container(data, limits.max_image_pixels) as container:
         stream = _picture_stream(container, limits.max_image_pixels)
         unit, limit = float(stream.time_base or 0), limits.max_video_seconds
@@ -58,7 +63,7 @@ def sample_timeline(data: bytes, fps: float, max_frames: int, limits: MediaLimit
     stamps, starts = np.sort(shown), np.sort(keyframes)
     duration = max((end - int(stamps[0])) * unit, 1e-3)
     count = max(1, min(round(duration * fps), max_frames, len(stamps)))
-    indices = np.linspace(0, len(stamps) - 1, count, dtype=int)
+    indices = np.linspace(0, len(stamps) - to_the_end, count, endpoint=to_the_end, dtype=int)
     # The middle of each frame's share of the time, so that rounded stamps pick no neighbour.
     times = stamps[0] + (indices + 0.5) * duration / len(stamps) / unit
     chosen = stamps[np.searchsorted(stamps, times, "right") - 1]
