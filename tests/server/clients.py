@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import socket
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import anthropic
@@ -74,3 +75,34 @@ def image_part(colour, format="PNG"):
 
 def asking(question, *parts):
     return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
+
+
+def chat(url, messages, **fields):
+    """A whole, greedy chat completion."""
+    body = {"messages": messages, "temperature": 0, "max_tokens": 12, **fields}
+    response = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=PATIENCE)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def text_of(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def engine(url):
+    return httpx.get(f"{url}/v1/status", timeout=PATIENCE).json()["models"][0]
+
+
+@contextmanager
+def long_stream(url, **fields):
+    """Gives the frames of a reply that has begun, and goes on for minutes unless told otherwise."""
+    body = {"messages": HI, "stream": True, "max_tokens": 8000, "ignore_eos": True, **fields}
+    with httpx.stream(
+        "POST", f"{url}/v1/chat/completions", json=body, timeout=PATIENCE
+    ) as response:
+        assert response.status_code == 200
+        yield frames(response)

@@ -16,6 +16,8 @@ from mlx_weft.events import (
 )
 from tests.server.clients import HI, REQUESTS, WEATHER, anthropic_client, frames, openai_client
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, on /v1/completions
+
 EVERYTHING = (
     ReasoningDelta(0, "Two "),
     ReasoningDelta(0, "cities."),

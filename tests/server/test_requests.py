@@ -38,7 +38,10 @@ def saying(*parts):
     [
         ({"type": "image_url", "image_url": {"url": URL}}, Media("image", URL)),
         ({"type": "image_url", "image_url": URL}, Media("image", URL)),
-        ({"type": "image_url", "image_url": {"url": URL, "detail": "low"}}, Media("image", URL, True)),
+        (
+            {"type": "image_url", "image_url": {"url": URL, "detail": "low"}},
+            Media("image", URL, True),
+        ),
         ({"type": "input_image", "image_url": URL, "detail": "low"}, Media("image", URL, True)),
         ({"type": "image", "image": URL}, Media("image", URL)),
         ({"type": "image", "source": {"type": "base64", "data": "AA"}}, Media("image", "AA")),
@@ -48,12 +51,18 @@ def saying(*parts):
         ({"type": "audio_url", "audio_url": {"url": URL}}, Media("audio", URL)),
         ({"type": "audio_url", "audio_url": URL}, Media("audio", URL)),
         ({"type": "audio", "audio": URL}, Media("audio", URL)),
-        ({"type": "input_audio", "input_audio": {"data": "AA", "format": "wav"}}, Media("audio", "AA")),
-        ({"type": "file", "file": {"filename": "a.pdf", "file_data": "AA"}}, Media("document", "AA")),
+        (
+            {"type": "input_audio", "input_audio": {"data": "AA", "format": "wav"}},
+            Media("audio", "AA"),
+        ),
+        (
+            {"type": "file", "file": {"filename": "a.pdf", "file_data": "AA"}},
+            Media("document", "AA"),
+        ),
         ({"type": "input_file", "file_data": "AA", "file_id": None}, Media("document", "AA")),
         ({"type": "input_file", "file_data": "data:video/mp4,"}, Media("video", "data:video/mp4,")),
     ],
-)  # fmt: skip
+)
 def test_media_keeps_its_place_in_every_spelling(send, model, part, media):
     messages = saying({"type": "text", "text": "a"}, part, {"type": "text", "text": "b"}, part)
     send(CHAT, messages=messages)
@@ -90,7 +99,11 @@ def test_codexs_tool_round_reaches_the_model_whole(send, model):
         RESPONSES,
         instructions="Be brief.",
         input=[
-            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Weather?"}]},
+            {
+                "type": "message",
+                "role": "user",
+                "content": [{"type": "input_text", "text": "Weather?"}],
+            },
             {"type": "reasoning", "summary": [], "content": thought, "encrypted_content": None},
             {"type": "message", "role": "assistant", "content": []},
             {"type": "function_call", **call},
@@ -103,7 +116,7 @@ def test_codexs_tool_round_reaches_the_model_whole(send, model):
         store=False,
         include=["reasoning.encrypted_content"],
         prompt_cache_key="abc",
-    )  # fmt: skip
+    )
     assert model.conversation.messages == (*TOOL_ROUND, Message("system", (Text("No sandbox."),)))
     assert not model.conversation.parallel_tool_calls
     assert "x-ignored-fields" not in response.headers
@@ -191,17 +204,29 @@ def test_each_protocols_switch_turns_thinking_off(send, model, path, fields):
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": saying({"type": "hologram"})}, "messages[0].content[0]"),
         (CHAT, {"messages": saying({"type": "text", "text": 1})}, "messages[0].content[0].text"),
-        (CHAT, {"messages": saying({"type": "image_url", "image_url": {}})}, "messages[0].content[0].image_url.url"),
-        (CHAT, {"messages": saying({"type": "file", "file": {"file_id": "f"}})}, "messages[0].content[0].file"),
+        (
+            CHAT,
+            {"messages": saying({"type": "image_url", "image_url": {}})},
+            "messages[0].content[0].image_url.url",
+        ),
+        (
+            CHAT,
+            {"messages": saying({"type": "file", "file": {"file_id": "f"}})},
+            "messages[0].content[0].file",
+        ),
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
-        (CHAT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "response_format"),
+        (
+            CHAT,
+            {"guided_regex": "a", "response_format": {"type": "json_object"}},
+            "response_format",
+        ),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"echo": True, "logprobs": 1}, "echo"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools"),
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"max_tokens": 5}, "max_tokens"),
     ],
-)  # fmt: skip
+)
 def test_a_field_that_cannot_be_honoured_is_named_in_a_400(http, model, path, fields, param):
     response = http.post(path, json=REQUESTS[path] | fields)
 

@@ -21,7 +21,7 @@ router = APIRouter()
 async def health(request: Request) -> Response:
     registry = Service.of(request).registry
     problem, summary, models = registry.problem(), Summary(registry), registry.describe()
-    report = {
+    report: Json = {
         "status": "unhealthy" if problem else "healthy",
         "problem": problem,
         "model_loaded": bool(summary.statuses),

@@ -51,7 +51,7 @@ class OutputConfig(Shape):
 
 
 class MessagesRequest(Dialogue):
-    unsupported = Dialogue.unsupported | {"mcp_servers": (), "container": (), "thread": ()}
+    unsupported = {**Dialogue.unsupported, "mcp_servers": (), "container": (), "thread": ()}
 
     messages: Items[Turn] = Field(min_length=1)
     system: str | Items[TextBlock] = ""

@@ -28,7 +28,8 @@ class TextSettings(Shape):
 
 
 class ResponsesRequest(Dialogue):
-    unsupported = Dialogue.unsupported | {
+    unsupported = {
+        **Dialogue.unsupported,
         "background": (False,),
         "conversation": (),
         "prompt": (),
