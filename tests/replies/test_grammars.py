@@ -149,6 +149,12 @@ def test_a_grammar_begins_after_the_reasoning(template, prompt, wish, reasoning)
     assert heard == Heard("yes", reasoning, reason="stop")
 
 
+def test_with_thinking_off_a_grammar_begins_at_once():
+    model = ScriptedModel("<think>")
+    heard = babble(model, chat(thinking=False), wish="<think>Hm", format=Format("regex", "yes"))
+    assert heard == Heard("yes", reason="stop")
+
+
 @pytest.mark.parametrize(("budget", "reasoning"), [(0, ""), (5, "Let m")])
 def test_the_thinking_budget_closes_the_reasoning(budget, reasoning):
     wish = "<think>Let me think about this for a very long time<|end|>"

@@ -109,34 +109,35 @@ class Planner:
         return self._context_length - length
 
     def _shape(self, conversation: Conversation, prompt: Prompt, options: Options) -> Shape:
-        shape = Shape(opens_text=not (conversation.continue_final_message or options.format))
-        if marks := self._reasoning:
-            shape = replace(shape, reasoning=marks, phase=self._phase(marks, conversation, prompt))
-
-        choice = conversation.tool_choice
-        named = isinstance(choice, Tool)
-        tools = {tool.name: tool for tool in conversation.tools}
-        if isinstance(choice, Tool):
-            tools = {choice.name: tools.get(choice.name, choice)}
-        must_call = named or choice == "required"
-        if must_call and not tools:
-            raise RequestError(
-                "`tool_choice` demands a call, but there are no tools.", "tool_choice"
-            )
-        if choice == "none" or not tools:
+        opens_text = not (conversation.continue_final_message or options.format)
+        shape = replace(self._calls_for(conversation), opens_text=opens_text)
+        if not (marks := self._reasoning):
             return shape
-        if not (self._calls or must_call):
-            raise RequestError(
-                "Weft does not know how this model spells a tool call. Name its format with "
-                '--tool-call-parser, or set `tool_choice` to "required" or to one function.',
-                "tools",
-            )
-        return replace(
-            shape,
-            calls=self._calls or TAGGED,
-            tools=tools,
-            must_call=must_call,
-            single_call=named or not conversation.parallel_tool_calls,
+        phase = self._phase(marks, conversation, prompt)
+        has_grammar = shape.must_call or options.format
+        if has_grammar and phase == "undecided" and conversation.thinking is False:
+            phase = "content"
+        return replace(shape, reasoning=marks, phase=phase)
+
+    def _calls_for(self, conversation: Conversation) -> Shape:
+        tools = {tool.name: tool for tool in conversation.tools}
+        single = not conversation.parallel_tool_calls
+        match conversation.tool_choice:
+            case Tool(name) as named:
+                tools, single = {name: tools.get(name, named)}, True
+            case "required" if not tools:
+                raise RequestError("A tool call is required, but `tools` is empty.", "tool_choice")
+            case choice if choice == "none" or not tools:
+                return Shape()
+            case "auto" if not self._calls:
+                raise RequestError(
+                    "Weft does not know how this model spells a tool call. Name its format with "
+                    '--tool-call-parser, or set `tool_choice` to "required" or to one function.',
+                    "tools",
+                )
+        must_call = conversation.tool_choice != "auto"
+        return Shape(
+            calls=self._calls or TAGGED, tools=tools, must_call=must_call, single_call=single
         )
 
     def _phase(self, marks: ReasoningFormat, conversation: Conversation, prompt: Prompt) -> Phase:
