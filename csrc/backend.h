@@ -1,0 +1,49 @@
+// The kernels of one instruction set, as lazy MLX operations.
+#pragma once
+
+#include <string>
+
+#include "pool.h"
+#include "weights.h"
+
+namespace weft {
+
+// The paths that this CPU can run, fastest first.
+std::vector<std::string> supported_paths();
+
+// Where a token of a step keeps its keys and values, and the positions that it attends to.
+struct Seat {
+  int32_t slab, slot, position, first, last;
+};
+
+class Backend {
+ public:
+  Backend(const std::string& path, int threads);
+
+  mx::array linear(const mx::array& x, Shared<PackedMatrix> matrix) const;
+  mx::array rows(const mx::array& indices, Shared<PackedMatrix> matrix) const;
+  mx::array norm(const mx::array& x, Shared<PackedNorm> norm) const;
+  mx::array mlp(const mx::array& x, Shared<PackedMlp> mlp) const;
+  mx::array encoder_layer(const mx::array& x, Shared<PackedLayer> layer) const;
+
+  // These two write into `slabs`, which holds keys and values [slots, heads, columns, size] in
+  // turn: for each slab, and in a stack for each of its layers. MLX knows nothing of the writes,
+  // so the caller must queue the result before anything else is done with a slab.
+  mx::array attend(const mx::array& queries, const Optional& keys, const Optional& values,
+                   const Arrays& slabs, std::vector<Seat> seats, float scale,
+                   const Optional& sinks) const;
+  mx::array decode(const mx::array& x, Shared<PackedStack> stack, const Arrays& slabs,
+                   std::vector<Seat> seats) const;
+
+  mx::array choose(const mx::array& logits, const mx::array& settings,
+                   const Optional& allowed) const;
+  mx::array log_sum_exp(const mx::array& logits) const;
+
+ private:
+  Pool& pool() const { return Pool::of_this_thread(threads_); }
+
+  const Kernels* kernels_;
+  int threads_;
+};
+
+}  // namespace weft

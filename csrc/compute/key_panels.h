@@ -1,0 +1,85 @@
+// Keys and values, rearranged into panels so that attention can use the tiles of a product.
+#pragma once
+
+#include "compute/vectors.h"
+
+namespace weft::WEFT_PATH {
+
+// float16 is widened on the way: nothing multiplies it directly.
+constexpr Format panel_format(Type type) {
+  return type == Type::bfloat16 ? Format::bfloat16 : Format::float32;
+}
+
+// The size of kChunk by kChunk numbers in a panel.
+constexpr size_t square_bytes(Type type) {
+  return kChunk * kChunk * (type == Type::bfloat16 ? 2 : 4);
+}
+
+// kChunk keys or values in a row. Those out of sight are null: their memory may hold anything.
+struct Columns {
+  const byte* at[kChunk];
+  Type type;
+  int size;
+
+  Columns(Rows head, int size, int capacity, int position, int first, int last)
+      : type(head.type), size(size) {
+    for (int i = 0, column = position % capacity; i < kChunk; ++i, ++position) {
+      at[i] = position >= first && position <= last ? head.at(column, 0) : nullptr;
+      if (++column == capacity) column = 0;
+    }
+  }
+
+  Floats floats(int column, int start) const {
+    if (!at[column]) return Floats{};
+    return load(at[column] + start * size_of(type), type, size - start);
+  }
+
+  // Twice kLanes bfloat16 numbers, as they are.
+  Words pairs(int column, int start) const {
+    if (at[column] && size - start >= 2 * kLanes) return read<Words>(at[column] + 2 * start);
+    Words some{};
+    if (at[column] && size > start) std::memcpy(&some, at[column] + 2 * start, 2 * (size - start));
+    return some;
+  }
+};
+
+// One panel, whose outputs are the keys and whose inputs are the numbers of a head.
+inline void pack_keys(const Columns& keys, byte* panel) {
+  const bool paired = keys.type == Type::bfloat16;
+  const int lines = chunks_in(keys.size) * kChunk / (paired ? 2 : 1);
+  for (int key = 0; key < kChunk; key += kLanes) {
+    for (int line = 0; line < lines; line += kLanes) {
+      Words square[kLanes];
+      UNROLLED for (int i = 0; i < kLanes; ++i) {
+        square[i] = paired ? keys.pairs(key + i, 2 * line) : Words(keys.floats(key + i, line));
+      }
+      transpose(square);
+      UNROLLED for (int i = 0; i < kLanes; ++i) {
+        write(panel + 4 * ((line + i) * kChunk + key), square[i]);
+      }
+    }
+  }
+}
+
+// One chunk of inputs, the values, in each of the panels whose outputs are a head's numbers.
+inline void pack_values(const Columns& values, byte* panels, size_t panel_bytes) {
+  for (int start = 0; start < values.size; start += kChunk, panels += panel_bytes) {
+    Words* to = reinterpret_cast<Words*>(panels);
+    if (values.type != Type::bfloat16) {
+      for (int value = 0; value < kChunk; ++value) {
+        UNROLLED for (int i = 0; i < kChunk; i += kLanes) {
+          *to++ = Words(values.floats(value, start + i));
+        }
+      }
+      continue;
+    }
+    for (int value = 0; value < kChunk; value += 2) {
+      UNROLLED for (int i = 0; i < kChunk; i += 2 * kLanes, to += 2) {
+        const Words a = values.pairs(value, start + i), b = values.pairs(value + 1, start + i);
+        zip((a & 0xffff) | b << 16, a >> 16 | (b & 0xffff0000), to[0], to[1]);
+      }
+    }
+  }
+}
+
+}  // namespace weft::WEFT_PATH

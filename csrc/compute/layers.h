@@ -1,0 +1,114 @@
+// Whole transformer layers.
+#pragma once
+
+#include "compute/attention.h"
+#include "compute/linear.h"
+
+namespace weft::WEFT_PATH {
+
+// A layer's queries, keys and values, side by side in each row.
+struct Projections {
+  Projections(Pool& pool, Rows x, int rows, const Layer& layer, Type type)
+      : key_panel(layer.query->panel_count()),
+        value_panel(key_panel + layer.key->panel_count()),
+        panels(value_panel + layer.value->panel_count()),
+        queries(rows, panels * kChunk, type),
+        keys(queries.from(0, key_panel * kChunk)),
+        values(queries.from(0, value_panel * kChunk)) {
+    const Input input(rows, *layer.query);
+    input.fill(pool, x, layer.attention_norm);
+    for_tiles(pool, input, panels, [&](Place place) {
+      if (place.panel < key_panel) return store_product(input, *layer.query, place, queries);
+      const bool is_key = place.panel < value_panel;
+      place.panel -= is_key ? key_panel : value_panel;
+      store_product(input, is_key ? *layer.key : *layer.value, place, is_key ? keys : values);
+    });
+  }
+
+  int key_panel, value_panel, panels;
+  ScratchRows queries;
+  Rows keys, values;
+};
+
+// The rest of a layer, once its keys and values are in place. `hidden` may be `x` or `out`.
+inline void finish_layer(Pool& pool, Rows x, Rows queries, std::span<const Token> tokens,
+                         const Layer& layer, Rows hidden, Rows out) {
+  const int rows = tokens.size();
+  {
+    const ScratchRows attended(rows, layer.output->inputs, tokens[0].values.columns.type);
+    attend(pool, queries, tokens, layer.heads, attended);
+    linear(pool, attended, rows, *layer.output, hidden, &x);
+  }
+  mlp(pool, hidden, rows, layer.mlp, out, layer.mlp_norm);
+}
+
+inline void encoder_layer(Pool& pool, Rows x, int rows, const Layer& layer, Rows out) {
+  const Projections projected(pool, x, rows, layer, x.type);
+  const Store keys{projected.keys, size_t(layer.heads.size)};
+  const Store values{projected.values, size_t(layer.heads.value_size)};
+  const Scratch memory(rows * sizeof(Token));
+  Token* tokens = memory.data<Token>();
+  for (int row = 0; row < rows; ++row) tokens[row] = {keys, values, rows, row, 0, rows - 1};
+  finish_layer(pool, x, projected.queries, {tokens, size_t(rows)}, layer, out, out);
+}
+
+// Rotates one head. `turn` has the cosines in its first row and the sines in its second.
+inline void rotate(Rows from, Rows turn, int size, Rows to) {
+  const int half = size / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const Floats cosine = read(turn.at(0, i)), sine = read(turn.at(1, i));
+    const Floats a = load(from.at(0, i), from.type, half - i);
+    const Floats b = load(from.at(0, half + i), from.type, half - i);
+    store(to.at(0, i), to.type, a * cosine - b * sine, half - i);
+    store(to.at(0, half + i), to.type, a * sine + b * cosine, half - i);
+  }
+}
+
+inline void copy_row(Rows from, int row, int size, Rows to) {
+  for (int index = 0; index < chunks_in(size); ++index) {
+    store_chunk(to, row, index, size, load_chunk(from, row, index, size));
+  }
+}
+
+// Rotates a token's queries where they are, and writes its rotated keys and its values away.
+inline void remember(const Projections& projected, int row, const Token& token, Rows turn,
+                     const Heads& heads) {
+  for (int head = 0; head < heads.queries; ++head) {
+    const Rows query = projected.queries.from(row, head * heads.size);
+    rotate(query, turn, heads.size, query);
+  }
+  const int column = token.position % token.capacity;
+  for (int head = 0; head < heads.keys; ++head) {
+    rotate(projected.keys.from(row, head * heads.size), turn, heads.size,
+           token.keys.head(head).from(column));
+    copy_row(projected.values.from(row, head * heads.value_size), 0, heads.value_size,
+             token.values.head(head).from(column));
+  }
+}
+
+inline void decoder_layers(Pool& pool, Rows x, std::span<const Token> tokens,
+                           std::span<const Layer> layers, const float* frequencies, Rows out) {
+  const int rows = tokens.size() / layers.size(), width = layers[0].query->inputs;
+  const int half = layers[0].heads.size / 2;
+  const ScratchRows hidden(rows, width, Type::float32), turns(2 * rows, half, Type::float32);
+  for_rows(pool, rows, [&](int row) {
+    copy_row(x, row, width, hidden);
+    for (int i = 0; i < int(turns.stride); ++i) {
+      const float angle = i < half ? tokens[row].position * frequencies[i] : 0;
+      write(turns.at(2 * row, i), __builtin_cosf(angle));
+      write(turns.at(2 * row + 1, i), __builtin_sinf(angle));
+    }
+  });
+
+  for (const Layer& layer : layers) {
+    const auto own = tokens.subspan((&layer - layers.data()) * rows, rows);
+    const Projections projected(pool, hidden, rows, layer, Type::float32);
+    for_rows(pool, rows, [&](int row) {
+      remember(projected, row, own[row], turns.from(2 * row), layer.heads);
+    });
+    const Rows result = &layer == &layers.back() ? out : Rows(hidden);
+    finish_layer(pool, hidden, projected.queries, own, layer, hidden, result);
+  }
+}
+
+}  // namespace weft::WEFT_PATH

@@ -1,0 +1,51 @@
+// Layer norm and RMS norm.
+#pragma once
+
+#include "compute/vectors.h"
+#include "pool.h"
+
+namespace weft::WEFT_PATH {
+
+// Calls work(row) for every row. A few rows are not worth another thread's time.
+template <class Work>
+void for_rows(Pool& pool, int rows, Work work) {
+  constexpr int kTaskRows = 24;
+  pool.run(ceil_div(rows, kTaskRows), [&](int task, int) {
+    for (int row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) work(row);
+  });
+}
+
+// Calls emit(index, chunk) with each chunk of the normalized row.
+template <class Emit>
+void normalize(Rows x, int row, const Norm& norm, Emit emit) {
+  const int size = norm.size;
+  const auto mean_of = [&](auto term) {
+    Floats sum{};
+    for (int i = 0; i < size; i += kLanes) {
+      const Floats terms = term(load(x.at(row, i), x.type, size - i));
+      sum += lane_numbers() < size - i ? terms : Floats{};
+    }
+    return sum_of_lanes(sum) / float(size);
+  };
+  const Floats mean = norm.centered ? mean_of([](Floats v) { return v; }) : Floats{};
+  const float variance = mean_of([&](Floats v) { return (v - mean) * (v - mean); })[0];
+  const float factor = 1 / __builtin_sqrtf(variance + norm.epsilon);
+
+  for (int index = 0; index < chunks_in(size); ++index) {
+    const Chunk chunk = load_chunk(x, row, index, size);
+    emit(index, Chunk::of([&](int v) {
+           const int i = index * kChunk + v * kLanes;
+           return fma((chunk[v] - mean) * factor, read(norm.weight + i), read(norm.bias + i));
+         }));
+  }
+}
+
+inline void norm(Pool& pool, Rows x, int rows, const Norm& norm, Rows out) {
+  for_rows(pool, rows, [&](int row) {
+    normalize(x, row, norm, [&](int index, const Chunk& chunk) {
+      store_chunk(out, row, index, norm.size, chunk);
+    });
+  });
+}
+
+}  // namespace weft::WEFT_PATH

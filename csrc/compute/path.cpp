@@ -1,0 +1,24 @@
+// Compiled once for each instruction set, with WEFT_PATH as its name.
+//
+// Code here must not use library functions that the compiler keeps out of line, as those of
+// std::vector: the linker might give another CPU the copy that was compiled for this one.
+
+#include "compute/layers.h"
+#include "compute/sampling.h"
+
+namespace weft::WEFT_PATH {
+
+extern constinit const Kernels kernels{
+    .linear = [](Pool& pool, Rows x, int rows, const Matrix& matrix,
+                 Rows out) { linear(pool, x, rows, matrix, out, nullptr); },
+    .norm = norm,
+    .mlp = [](Pool& pool, Rows x, int rows, const Mlp& weights,
+              Rows out) { mlp(pool, x, rows, weights, out, nullptr); },
+    .attend = attend,
+    .encoder_layer = encoder_layer,
+    .decoder_layers = decoder_layers,
+    .choose = choose,
+    .log_sum_exp = log_sum_exp,
+};
+
+}  // namespace weft::WEFT_PATH

@@ -1,0 +1,132 @@
+// What the kernels work on, and the table that each instruction set fills in. No MLX here.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace weft {
+
+using std::byte;
+
+// Everything is cut into chunks of this many numbers, and padded with zeros to whole chunks.
+constexpr int kChunk = 32;
+
+constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+constexpr int chunks_in(int count) { return ceil_div(count, kChunk); }
+
+enum class Type { bfloat16, float16, float32 };
+
+constexpr size_t size_of(Type type) { return type == Type::float32 ? 4 : 2; }
+
+// A view of a two-dimensional array.
+struct Rows {
+  byte* data;
+  Type type;
+  size_t stride;  // in numbers
+
+  byte* at(size_t row, size_t column) const {
+    return data + (row * stride + column) * size_of(type);
+  }
+  Rows from(size_t row, size_t column = 0) const { return {at(row, column), type, stride}; }
+};
+
+enum class Format { bfloat16, float16, float32, int8, int4 };
+
+// Weights in the order in which a product reads them: a panel for each kChunk outputs, and in
+// it a line for each step along the inputs. A line holds, for each output in turn:
+//   bfloat16            two inputs
+//   float16, float32    one input
+//   int8                four inputs
+//   int4                eight inputs, the first four in the low halves of four bytes
+// In a quantized panel, each group of inputs starts with kChunk scales and kChunk offsets.
+struct Matrix {
+  const byte* panels;
+  const float* bias;  // may be null
+  int outputs, inputs;
+  Format format;
+  Type type;  // of the weights, or of their scales and offsets
+  int group;  // inputs that share a scale; 0 unless quantized
+
+  int panel_count() const { return chunks_in(outputs); }
+  size_t chunk_bytes() const {
+    if (!group) return kChunk * kChunk * size_of(type);
+    return kChunk * kChunk / (format == Format::int4 ? 2 : 1);
+  }
+  size_t header_bytes() const { return 2 * kChunk * size_of(type); }
+  size_t panel_bytes() const {
+    return chunks_in(inputs) * chunk_bytes() + (group ? inputs / group * header_bytes() : 0);
+  }
+  const byte* panel(int index) const { return panels + index * panel_bytes(); }
+};
+
+// Layer norm if `centered`, else RMS norm.
+struct Norm {
+  const float *weight, *bias;
+  int size;
+  float epsilon;
+  bool centered;
+};
+
+enum class Activation { silu, gelu, gelu_tanh, gelu_sigmoid };
+
+// down(activation(up(x))), or with a gate, down(activation(gate(x)) * up(x)).
+struct Mlp {
+  const Matrix *gate, *up, *down;
+  Activation activation;
+};
+
+struct Heads {
+  int queries, keys;  // how many heads of each
+  int size, value_size;
+  float scale;
+  const float* sinks = nullptr;  // for each query head, the score of a key that has no value
+};
+
+// The keys or the values of one sequence. Position p lives in column p % capacity.
+struct Store {
+  Rows columns;
+  size_t head_stride;  // in numbers
+
+  Rows head(int index) const { return columns.from(0, index * head_stride); }
+};
+
+// A token, and the positions first..last that it attends to.
+struct Token {
+  Store keys, values;
+  int capacity, position, first, last;
+};
+
+// A transformer layer that normalizes before its attention and before its MLP.
+struct Layer {
+  const Norm *attention_norm, *mlp_norm;
+  const Matrix *query, *key, *value, *output;
+  Mlp mlp;
+  Heads heads;
+};
+
+struct Sampling {
+  float temperature, top_k, top_p, min_p, uniform;
+};
+
+class Pool;
+
+// In every kernel, a row's result is the same, bit for bit, whatever other rows come with it.
+struct Kernels {
+  void (*linear)(Pool&, Rows x, int rows, const Matrix&, Rows out);
+  void (*norm)(Pool&, Rows x, int rows, const Norm&, Rows out);
+  void (*mlp)(Pool&, Rows x, int rows, const Mlp&, Rows out);
+  void (*attend)(Pool&, Rows queries, std::span<const Token>, const Heads&, Rows out);
+  // One sequence, in which every row sees every other.
+  void (*encoder_layer)(Pool&, Rows x, int rows, const Layer&, Rows out);
+  // `tokens` holds all tokens for the first layer, then all for the second, and so on.
+  // Number i of a head turns with number i + size / 2, by position * frequencies[i].
+  void (*decoder_layers)(Pool&, Rows x, std::span<const Token> tokens, std::span<const Layer>,
+                         const float* frequencies, Rows out);
+  // `allowed` has a bit for each token, or is null. Gives -1 if the logits are not finite.
+  // `memory` has room for the row in float32, padded to whole chunks.
+  int (*choose)(Rows logits, int size, const Sampling&, const uint32_t* allowed, byte* memory);
+  float (*log_sum_exp)(Rows logits, int size);
+};
+
+}  // namespace weft

@@ -1,0 +1,122 @@
+// The Python module `mlx_weft.kernels._native`.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "backend.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace weft;
+
+namespace {
+
+using SeatTable = nb::ndarray<const int32_t, nb::shape<-1, 5>, nb::c_contig, nb::device::cpu>;
+
+// Weights are owned by C++ alone. If Python owned them, the stream's thread would need the
+// interpreter's lock to let go of them, and might wait for a thread that is waiting for it.
+template <class T>
+struct Handle {
+  Shared<T> shared;
+};
+
+using MatrixHandle = Handle<PackedMatrix>;
+using NormHandle = Handle<PackedNorm>;
+using MlpHandle = Handle<PackedMlp>;
+using LayerHandle = Handle<PackedLayer>;
+using StackHandle = Handle<PackedStack>;
+
+template <class T>
+Shared<T> unwrap(const Handle<T>& handle) {
+  return handle.shared;
+}
+template <class T>
+Shared<T> unwrap(const std::optional<Handle<T>>& handle) {
+  return handle ? handle->shared : nullptr;
+}
+template <class T>
+std::vector<Shared<T>> unwrap(const std::vector<Handle<T>>& handles) {
+  std::vector<Shared<T>> all;
+  for (const auto& handle : handles) all.push_back(handle.shared);
+  return all;
+}
+std::vector<Seat> unwrap(const SeatTable& table) {
+  const auto* first = reinterpret_cast<const Seat*>(table.data());
+  return {first, first + table.shape(0)};
+}
+template <class T>
+const T& unwrap(const T& other) {
+  return other;
+}
+
+template <class T, class... Arguments>
+void construct(Handle<T>* self, const Arguments&... arguments) {
+  new (self) Handle<T>{std::make_shared<T>(unwrap(arguments)...)};
+}
+
+template <auto Method, class... Arguments>
+mx::array call(const Backend& backend, const Arguments&... arguments) {
+  return (backend.*Method)(unwrap(arguments)...);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  using mx::array;
+  module.def("supported_paths", supported_paths);
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("gelu_sigmoid", Activation::gelu_sigmoid);
+
+  nb::class_<MatrixHandle>(module, "Matrix")
+      .def("__init__", construct<PackedMatrix, array, Optional>, "weight"_a, "bias"_a = nb::none())
+      .def("__init__", construct<PackedMatrix, array, array, array, int, Optional>, "weight"_a,
+           "scales"_a, "offsets"_a, "bits"_a, "bias"_a = nb::none())
+      .def_prop_ro("storage", [](const MatrixHandle& self) { return self.shared->storage; })
+      .def_prop_ro("outputs", [](const MatrixHandle& self) { return self.shared->outputs; })
+      .def("shares_input_with", [](const MatrixHandle& self, const MatrixHandle& other) {
+        return same_input(*self.shared, *other.shared);
+      });
+
+  nb::class_<NormHandle>(module, "Norm")
+      .def("__init__", construct<PackedNorm, int, Optional, Optional, float, bool>, "size"_a,
+           "weight"_a.none(), "bias"_a.none(), "epsilon"_a, "centered"_a);
+
+  nb::class_<MlpHandle>(module, "Mlp")
+      .def(
+          "__init__",
+          construct<PackedMlp, std::optional<MatrixHandle>, MatrixHandle, MatrixHandle, Activation>,
+          "gate"_a.none(), "up"_a, "down"_a, "activation"_a);
+
+  nb::class_<LayerHandle>(module, "Layer")
+      .def("__init__",
+           construct<PackedLayer, NormHandle, MatrixHandle, MatrixHandle, MatrixHandle,
+                     MatrixHandle, NormHandle, MlpHandle, int, float>,
+           "attention_norm"_a, "query"_a, "key"_a, "value"_a, "output"_a, "mlp_norm"_a, "mlp"_a,
+           "heads"_a, "scale"_a);
+
+  nb::class_<StackHandle>(module, "Stack")
+      .def("__init__", construct<PackedStack, std::vector<LayerHandle>, array>, "layers"_a,
+           "frequencies"_a);
+
+  nb::class_<Backend>(module, "Backend")
+      .def(nb::init<const std::string&, int>(), "path"_a, "threads"_a)
+      .def("linear", call<&Backend::linear, array, MatrixHandle>)
+      .def("rows", call<&Backend::rows, array, MatrixHandle>)
+      .def("norm", call<&Backend::norm, array, NormHandle>)
+      .def("mlp", call<&Backend::mlp, array, MlpHandle>)
+      .def("encoder_layer", call<&Backend::encoder_layer, array, LayerHandle>)
+      .def("attend",
+           call<&Backend::attend, array, Optional, Optional, Arrays, SeatTable, float, Optional>,
+           "queries"_a, "keys"_a.none(), "values"_a.none(), "slabs"_a, "seats"_a, "scale"_a,
+           "sinks"_a = nb::none())
+      .def("decode", call<&Backend::decode, array, StackHandle, Arrays, SeatTable>)
+      .def("choose", &Backend::choose, "logits"_a, "settings"_a, "allowed"_a = nb::none())
+      .def("log_sum_exp", &Backend::log_sum_exp);
+}

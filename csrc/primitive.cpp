@@ -1,0 +1,56 @@
+#include "primitive.h"
+
+#include "mlx/backend/cpu/encoder.h"
+#include "mlx/primitives.h"
+
+namespace weft {
+namespace {
+
+class Deferred : public mx::UnaryPrimitive {
+ public:
+  Deferred(const char* name, Work work)
+      : UnaryPrimitive(mx::default_stream(mx::Device::cpu)), name_(name), work_(std::move(work)) {}
+
+  const char* name() const override { return name_; }
+
+  void eval_gpu(const Arrays&, mx::array&) override {
+    throw std::logic_error("Weft's tuned kernels run on the CPU only.");
+  }
+
+  void eval_cpu(const Arrays& inputs, mx::array& output) override {
+    output.set_data(mx::allocator::malloc(output.nbytes()));
+    if (output.size() == 0) return;
+    // MLX keeps the memory alive until the work is done. A full copy would bar its reuse.
+    Arrays views;
+    views.reserve(inputs.size());
+    for (const auto& input : inputs) views.push_back(mx::array::unsafe_weak_copy(input));
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [work = work_, views = std::move(views), output = mx::array::unsafe_weak_copy(output)] {
+          work(views, output);
+        });
+  }
+
+ private:
+  const char* name_;
+  Work work_;
+};
+
+}  // namespace
+
+mx::array defer(const char* name, mx::Shape shape, mx::Dtype dtype, Arrays inputs, Work work) {
+  return {std::move(shape), dtype, std::make_shared<Deferred>(name, std::move(work)),
+          std::move(inputs)};
+}
+
+Type type_of(mx::Dtype dtype) {
+  if (dtype == mx::bfloat16) return Type::bfloat16;
+  if (dtype == mx::float16) return Type::float16;
+  require(dtype == mx::float32, "The tuned kernels take bfloat16, float16 or float32.");
+  return Type::float32;
+}
+
+mx::Dtype dtype_of(Type type) {
+  return type == Type::bfloat16 ? mx::bfloat16 : type == Type::float16 ? mx::float16 : mx::float32;
+}
+
+}  // namespace weft

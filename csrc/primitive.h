@@ -1,0 +1,38 @@
+// Where kernels meet MLX: a function of arrays becomes a node of the lazy graph.
+#pragma once
+
+#include <functional>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels.h"
+#include "mlx/array.h"
+
+namespace weft {
+
+namespace mx = mlx::core;
+using Arrays = std::vector<mx::array>;
+
+// Runs on the stream's thread, when its inputs are ready and its output has memory.
+using Work = std::function<void(const Arrays& inputs, const mx::array& output)>;
+
+mx::array defer(const char* name, mx::Shape shape, mx::Dtype dtype, Arrays inputs, Work work);
+
+// Kernels check nothing, so every size is checked while the graph is built.
+inline void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+Type type_of(mx::Dtype dtype);
+mx::Dtype dtype_of(Type type);
+
+inline byte* bytes_of(const mx::array& array) { return const_cast<byte*>(array.data<byte>()); }
+
+// A contiguous array as rows of `width` numbers, by default those of its last axis.
+inline Rows rows_of(const mx::array& array, size_t width = 0) {
+  return {bytes_of(array), type_of(array.dtype()), width ? width : array.shape(-1)};
+}
+
+inline int row_count(const mx::array& array) { return array.size() / array.shape(-1); }
+
+}  // namespace weft

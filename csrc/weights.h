@@ -1,0 +1,77 @@
+// Weights, copied once into the form that the kernels read. They are the same on every path.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "primitive.h"
+
+namespace weft {
+
+using Optional = std::optional<mx::array>;
+
+template <class T>
+using Shared = std::shared_ptr<const T>;
+
+// In float32, padded with zeros to whole chunks. Without an array, every number is `otherwise`.
+std::vector<float> padded_floats(const Optional& array, int size, float otherwise);
+
+// Whether one operand can serve both.
+bool same_input(const Matrix& a, const Matrix& b);
+
+struct PackedMatrix : Matrix {
+  // `weight` is [outputs, inputs].
+  PackedMatrix(const mx::array& weight, const Optional& bias);
+  // From MLX's affine quantization. Sizes under four or eight bits take up that many here.
+  PackedMatrix(const mx::array& weight, const mx::array& scales, const mx::array& offsets, int bits,
+               const Optional& bias);
+  PackedMatrix(const PackedMatrix&) = delete;
+
+  // The weights of one output, as numbers of `type`.
+  void read_row(int output, byte* to) const;
+
+  mx::array storage{0};
+
+ private:
+  byte* allocate(const Optional& bias);
+
+  std::vector<float> bias_;
+};
+
+struct PackedNorm : Norm {
+  PackedNorm(int size, const Optional& weight, const Optional& bias, float epsilon, bool centered);
+  PackedNorm(const PackedNorm&) = delete;
+
+ private:
+  std::vector<float> weight_, bias_;
+};
+
+struct PackedMlp : Mlp {
+  PackedMlp(Shared<PackedMatrix> gate, Shared<PackedMatrix> up, Shared<PackedMatrix> down,
+            Activation activation);
+
+ private:
+  std::vector<Shared<void>> parts_;
+};
+
+struct PackedLayer : Layer {
+  PackedLayer(Shared<PackedNorm> attention_norm, Shared<PackedMatrix> query,
+              Shared<PackedMatrix> key, Shared<PackedMatrix> value, Shared<PackedMatrix> output,
+              Shared<PackedNorm> mlp_norm, Shared<PackedMlp> mlp, int query_heads, float scale);
+
+ private:
+  std::vector<Shared<void>> parts_;
+};
+
+// Decoder layers of one shape, with the frequencies of their rotary embedding.
+struct PackedStack {
+  PackedStack(std::vector<Shared<PackedLayer>> layers, const mx::array& frequencies);
+
+  std::vector<Layer> layers;
+  std::vector<float> frequencies;
+
+ private:
+  std::vector<Shared<PackedLayer>> parts_;
+};
+
+}  // namespace weft

@@ -1,0 +1,51 @@
+"""Attention over all slabs of a step, as one operation."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_weft.models import attention
+from mlx_weft.models.step import Step
+
+
+class SlabAttention:
+    """Stands in for `attention.attend`."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def __call__(
+        self,
+        step: Step,
+        index: int,
+        queries: mx.array,
+        fresh: attention.KeysAndValues | None,
+        scale: float,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        if step.groups[0].slab.layout.kv_bits:
+            return attention.attend(step, index, queries, fresh, scale, sinks)
+        slabs = [array for group in step.groups for array in group.slab.arrays[index]]
+        keys, values = fresh or (None, None)
+        places = seats(step, index)
+        return queued(self._backend.attend(queries, keys, values, slabs, places, scale, sinks))
+
+
+def seats(step: Step, index: int) -> np.ndarray:
+    """For each token: its slab, slot and position, and the first and last position it sees."""
+    table = np.empty((step.size, 5), np.int32)
+    for number, group in enumerate(step.groups):
+        first, last = group.visible(group.slab.layout.layers[index])
+        for column, value in enumerate((number, group.slots, group.positions, first, last)):
+            table[group.tokens, column] = value
+    return table
+
+
+def queued(output: mx.array) -> mx.array:
+    """Start an operation that writes into slabs, so that whatever reads them next comes after it.
+
+    As outputs of the graph, the slabs would be copied whenever the last step is still running.
+    """
+    mx.async_eval(output)
+    return output
