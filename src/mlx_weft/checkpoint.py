@@ -49,7 +49,7 @@ def find_checkpoint(settings: ModelSettings) -> Checkpoint:
             f"{settings.model} has no config.json with a model_type. "
             "Give a model in the format of transformers or MLX."
         )
-    model_type = _model_type(config)
+    model_type = model_type_of(config)
     family = family_of(model_type, config)
     files = _weight_files(folder, settings.model)
     names = _weight_names(files)
@@ -96,7 +96,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _model_type(config: dict[str, Any]) -> str:
+def model_type_of(config: dict[str, Any]) -> str:
     # DeepSeek-OCR's makers filed it under the type of an older model.
     if "DeepseekOCRForCausalLM" in (config.get("architectures") or ()):
         return "deepseekocr"

@@ -6,6 +6,7 @@ import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -44,7 +45,7 @@ def _has_family(model_type: str) -> bool:
 
 def load_module(checkpoint: Checkpoint, settings: ModelSettings) -> nn.Module:
     """Call this on the thread that will run the model: an MLX array belongs to its thread."""
-    quirks = quirks_of(checkpoint)
+    quirks = quirks_of(checkpoint.config, checkpoint.weight_names)
     foreign = "quantization_config" in quirks.config and "quantization" not in quirks.config
     module = (_convert if foreign else _assemble)(checkpoint, quirks, settings.trust_remote_code)
     if not hasattr(module, "language_model") or not hasattr(module, "get_input_embeddings"):
@@ -61,16 +62,24 @@ def load_module(checkpoint: Checkpoint, settings: ModelSettings) -> nn.Module:
     return module
 
 
-def _assemble(checkpoint: Checkpoint, quirks: Quirks, trusted: bool) -> nn.Module:
-    """mlx-vlm's steps of loading, with the family's corrections between them."""
+def empty_module(quirks: Quirks, folder: Path, trusted: bool = False) -> tuple[Any, nn.Module]:
+    """The family's package in mlx-vlm, and its model with no weights yet."""
     config = copy.deepcopy(quirks.config)
-    package, _ = vlm.get_model_and_args(config, checkpoint.folder, trust_remote_code=trusted)
+    package, _ = vlm.get_model_and_args(config, folder, trust_remote_code=trusted)
     config.setdefault("text_config", config.pop("llm_config", {}))
     config = {"vision_config": {}, "audio_config": {}} | config
     parsed = package.ModelConfig.from_dict(config)
     vlm.update_module_configs(parsed, package, config, [*_PARTS.values(), "perceiver", "projector"])
     module = package.Model(parsed)
+    module.config = getattr(module, "config", parsed)
+    quirks.fix_layers(module)
+    return package, module
 
+
+def _assemble(checkpoint: Checkpoint, quirks: Quirks, trusted: bool) -> nn.Module:
+    """mlx-vlm's steps of loading, with the family's corrections between them."""
+    package, module = empty_module(quirks, checkpoint.folder, trusted)
+    config, parsed = dict(quirks.config), module.config
     weights: Weights = {}
     for file in checkpoint.weight_files:
         weights |= mx.load(str(file), format="safetensors")

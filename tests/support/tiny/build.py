@@ -18,7 +18,7 @@ Which of these is red, and which is blue? The answer is in the first frame of th
 def write_checkpoint(row: Tiny, folder: Path) -> None:
     folder.mkdir()
     _write_tokenizer(row, folder)
-    _write_model(row, folder)
+    (_write_model if row.in_transformers else _write_mlx_model)(row, folder)
     files = {"processor": row.processor, "preprocessor": row.images}
     for name, content in (files | {"video_preprocessor": row.videos}).items():
         if content:
@@ -48,7 +48,8 @@ def _write_tokenizer(row: Tiny, folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": dialect.eos_token}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | dialect.named))
-    (folder / "chat_template.jinja").write_text(dialect.template())
+    if template := dialect.template():
+        (folder / "chat_template.jinja").write_text(template)
 
 
 def _write_model(row: Tiny, folder: Path) -> None:
@@ -78,8 +79,28 @@ def _write_model(row: Tiny, folder: Path) -> None:
     model.save_pretrained(folder)
 
 
+def _write_mlx_model(row: Tiny, folder: Path) -> None:
+    import mlx.core as mx
+    from mlx.utils import tree_map
+    from mlx_vlm.utils import save_weights
+
+    from mlx_weft.models.loading import empty_module
+    from mlx_weft.models.quirks import quirks_of
+
+    def random(weight):
+        if weight.ndim < 2:
+            return weight + 0.1 * mx.random.normal(weight.shape)
+        return mx.random.normal(weight.shape) * weight[0].size ** -0.5
+
+    config = {"model_type": row.model_type, **row.top, **_token_ids(row.dialect)}
+    (folder / "config.json").write_text(json.dumps(config))
+    mx.random.seed(0)
+    _, model = empty_module(quirks_of(config, weight_names=()), folder)
+    save_weights(folder, model.update(tree_map(random, model.parameters())))
+
+
 def _token_ids(dialect: Dialect) -> dict:
-    ids = {"eos_token_id": dialect.id(dialect.eos_token), "bos_token_id": None}
+    ids = {"eos_token_id": dialect.eos_id, "bos_token_id": None}
     return ids | {
         f"{name}_id": dialect.id(token)
         for name, token in dialect.named.items()

@@ -8,12 +8,13 @@ _TEMPLATES = Path(__file__).parent / "templates"
 
 @dataclass(frozen=True)
 class Dialect:
-    template_name: str
-    special: str  # tokens, parted by spaces; the first but for <pad> ends a turn
+    template_name: str | None
+    special: str  # tokens, parted by spaces; one of them ends a turn
     named: dict[str, str] = field(default_factory=dict)  # the tokenizer's attributes
     marks: dict[str, str] = field(default_factory=dict)  # what the template writes for a part
     ordinary: str = ""  # single tokens that are not special
     adds_bos: bool = False
+    eos_id: int = 0
 
     @property
     def special_tokens(self) -> list[str]:
@@ -21,12 +22,14 @@ class Dialect:
 
     @property
     def eos_token(self) -> str:
-        return self.special.removeprefix("<pad>").split()[0]
+        return self.special_tokens[self.eos_id]
 
     def id(self, token: str) -> int:
         return self.special_tokens.index(token)
 
     def template(self) -> str:
+        if self.template_name is None:
+            return ""
         files = [_TEMPLATES / f"{name}.jinja" for name in ("body", self.template_name)]
         return f"{{%- set marks = {self.marks!r} -%}}\n" + "".join(map(Path.read_text, files))
 
@@ -68,6 +71,7 @@ GEMMA3 = Dialect(
         "image_token": "<image_soft_token>",
     },
     {"image": "<start_of_image>", "open": "<start_of_turn>", "close": "<end_of_turn>"},
+    eos_id=1,
     adds_bos=True,
 )
 GEMMA4 = Dialect(
@@ -85,6 +89,7 @@ GEMMA4 = Dialect(
     },
     {kind: f"<|{kind}|>" for kind in ("image", "video", "audio")}
     | {"open": "<|turn>", "close": "<turn|>"},
+    eos_id=1,
 )
 LLAVA = Dialect(
     "plain",
@@ -131,4 +136,12 @@ LLAMA3 = Dialect(
     {"image": "<|image|>", "start": "<|begin_of_text|>", "close": "<|eot_id|>"}
     | {role: f"<|start_header_id|>{role}<|end_header_id|>\n\n" for role in ("user", "assistant")},
     adds_bos=True,
+)
+_BOS, _EOS, _PAD = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"  # noqa: RUF001
+DEEPSEEK = Dialect(
+    None,
+    f"{_BOS} {_EOS} <image> <|ref|> <|/ref|> <|det|> <|/det|> <|grounding|> <|User|> <|Assistant|>",
+    {"bos_token": _BOS, "pad_token": _PAD},
+    adds_bos=True,
+    eos_id=1,
 )

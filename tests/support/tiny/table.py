@@ -28,6 +28,7 @@ class Tiny:
     processor: dict = field(default_factory=dict)  # processor_config.json
     images: dict = field(default_factory=dict)  # preprocessor_config.json
     videos: dict = field(default_factory=dict)  # video_preprocessor_config.json
+    in_transformers: bool = True  # if not, mlx-vlm writes it, and `top` is its whole config
 
 
 def rope(theta: float = 5000.0, kind: str = "default", **more) -> dict:
@@ -122,7 +123,9 @@ GEMMA3 = Tiny(
 )
 
 GEMMA4_PATCHES = dict(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
-GEMMA4_SOUND = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, output_proj_dims=32)
+GEMMA4_SOUND = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2) | dict(
+    output_proj_dims=32, subsampling_conv_channels=[128, 4]
+)
 # As the small models are: embeddings for each layer, layers that share keys, and hearing.
 GEMMA4 = Tiny(
     "gemma4",
@@ -223,6 +226,22 @@ PADDLEOCR_VL = Tiny(
     dict(processor_class="PaddleOCRVLProcessor"),
     dict(image_processor_type="PaddleOCRVLImageProcessor", min_pixels=56**2, max_pixels=140**2),
 )
+SAM = dict(width=32, layers=2, heads=2, global_attn_indexes=[1], downsample_channels=[512, 32])
+DEEPSEEK_OCR = Tiny(
+    "deepseek_vl_v2",
+    dialects.DEEPSEEK,
+    top=dict(
+        architectures=["DeepseekOCRForCausalLM"],
+        language_config=TEXT
+        | dict(num_key_value_heads=4, first_k_dense_replace=1, moe_intermediate_size=64)
+        | dict(n_routed_experts=4, n_shared_experts=1, num_experts_per_tok=2),
+        vision_config=VIT | dict(model_type="vision", layers=1, width={"sam_vit_b": SAM}),
+        projector_config=dict(input_dim=64, n_embed=64),
+    ),
+    processor=dict(processor_class="DeepseekVLV2Processor", candidate_resolutions=[[128, 128]])
+    | dict(patch_size=16, downsample_ratio=4, base_size=128, image_size=192),
+    in_transformers=False,
+)
 LLAMA3_ROPE = rope(
     kind="llama3",
     factor=8.0,
@@ -267,5 +286,6 @@ TINY = {
     "lfm2_vl": LFM2_VL,
     "glm_ocr": GLM_OCR,
     "paddleocr_vl": PADDLEOCR_VL,
+    "deepseekocr": DEEPSEEK_OCR,
     "mllama": MLLAMA,
 }

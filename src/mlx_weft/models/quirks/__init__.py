@@ -1,12 +1,15 @@
 """Corrections to mlx-vlm, where it would not compute what a family's makers do."""
 
-from mlx_weft.checkpoint import Checkpoint
+from collections.abc import Iterable
+
+from mlx_weft.checkpoint import model_type_of
 from mlx_weft.models.quirks import gemma, mllama, others, qwen
-from mlx_weft.models.quirks.common import Quirks
+from mlx_weft.models.quirks.common import Config, Quirks
 
 
-def quirks_of(checkpoint: Checkpoint) -> Quirks:
+def quirks_of(config: Config, weight_names: Iterable[str]) -> Quirks:
     kinds: dict[str, type[Quirks]] = {
+        "deepseekocr": others.DeepSeekOcr,
         "gemma3": gemma.Gemma3,
         "gemma3_text": gemma.Gemma3,
         "gemma4": gemma.Gemma4,
@@ -22,4 +25,4 @@ def quirks_of(checkpoint: Checkpoint) -> Quirks:
         "qwen3_vl": qwen.Qwen3,
         "qwen3_vl_moe": qwen.Qwen3Experts,
     }
-    return kinds.get(checkpoint.model_type, Quirks)(checkpoint)
+    return kinds.get(model_type_of(config), Quirks)(config, weight_names)

@@ -1,13 +1,16 @@
 """The corrections that hold for every family. Most follow from how transformers 5 saves a model."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_weft.checkpoint import Checkpoint, text_config
+from mlx_weft.checkpoint import text_config
+from mlx_weft.models.mixins import extend
+from mlx_weft.models.quirks.positions import TellsPositions
 
 Config = dict[str, Any]
 Weights = dict[str, mx.array]
@@ -18,16 +21,19 @@ _TIED = "tie_word_embeddings"
 class Quirks:
     """The hooks of loading, in the order in which they run. A family overrides the `fix_` ones."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = copy.deepcopy(checkpoint.config)
+    def __init__(self, config: Config, weight_names: Iterable[str]) -> None:
+        self.config = copy.deepcopy(config)
         self.text = text_config(self.config)
-        self._settle_tying(has_head=any("lm_head." in name for name in checkpoint.weight_names))
+        self._settle_tying(has_head=any("lm_head." in name for name in weight_names))
         for part in (self.text, self.config.get("vision_config") or {}):
             spell_out_rope(part, part.get("rope_parameters") or {})
         self.fix_config()
 
     def fix_config(self) -> None:
         """Changes `self.config`, of which `self.text` is the language model's part."""
+
+    def fix_layers(self, module: nn.Module) -> None:
+        """Replaces layers of the model, which has no weights yet."""
 
     def fix_weights(self, weights: Weights) -> Weights:
         """Sees the weights as they are on disk."""
@@ -47,6 +53,8 @@ class Quirks:
 
     def fix_module(self, module: nn.Module) -> None:
         """Changes the loaded model: this instance of it, and never its class."""
+        if hasattr(module.language_model, "_position_ids"):
+            extend(module, TellsPositions)
 
     def flatten(self) -> None:
         """For the families whose language model mlx-vlm looks for at the top of the config."""

@@ -5,6 +5,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_vlm.models import llama
 
 from mlx_weft.models.mixins import extend
 from mlx_weft.models.quirks.common import Quirks
@@ -16,20 +17,39 @@ class Mllama(Quirks):
         if "attention_heads" in vision:
             vision["num_attention_heads"] = vision["attention_heads"]
 
+    def fix_layers(self, module: nn.Module) -> None:
+        """Llama's attention is the same, and takes a position for each row."""
+        config = llama.ModelConfig.from_dict(self.text)
+        for layer in module.language_model.layers:
+            if "self_attn" in layer:
+                layer.self_attn = llama.language.Attention(config)
+
     def fix_module(self, module: nn.Module) -> None:
         extend(module.language_model, _MaskedReply)
         for layer in module.language_model.layers:
             if "cross_attn" in layer:
                 extend(layer, _OnlyWithImages)
+        if tower := module.vision_tower:
+            extend(tower.transformer, _TypedMask)
+            extend(tower.global_transformer, _TypedMask)
 
 
-class _OnlyWithImages(nn.Module):
+class _TypedMask(nn.Module):
+    """mlx-vlm makes its masks in float32, which attention in 16 bits refuses."""
+
+    def __call__(self, x: mx.array, attention_mask: mx.array | None, **more: Any) -> Any:
+        if attention_mask is not None:
+            attention_mask = mx.maximum(attention_mask, mx.finfo(x.dtype).min).astype(x.dtype)
+        return super().__call__(x, attention_mask=attention_mask, **more)
+
+
+class _OnlyWithImages(_TypedMask):
     """Text skips a cross-attention layer. mlx-vlm would have it attend to its own queries."""
 
-    def __call__(self, x: mx.array, cross_attention_states: mx.array | None, **more: Any) -> Any:
-        if cross_attention_states is None:
+    def __call__(self, x: mx.array, attention_mask: mx.array | None, **more: Any) -> Any:
+        if more["cross_attention_states"] is None:
             return x
-        return super().__call__(x, cross_attention_states, **more)
+        return super().__call__(x, attention_mask, **more)
 
 
 class _MaskedReply(nn.Module):

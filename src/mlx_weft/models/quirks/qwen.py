@@ -34,6 +34,7 @@ class Qwen3Experts(Qwen3):
 
     def fix_module(self, module: nn.Module) -> None:
         """mlx-vlm has the tower's two kinds of GELU the wrong way round."""
+        super().fix_module(module)
         if tower := module.vision_tower:
             for block in tower.blocks:
                 block.mlp.act_fn = nn.GELU(approx="tanh")
