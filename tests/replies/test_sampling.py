@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from scipy.stats import chisquare
 
+from mlx_weft import kernels
 from mlx_weft.engine.sampling import Sampler, draw, greedy
 from mlx_weft.errors import GenerationError
 from mlx_weft.options import Sampling
@@ -52,8 +53,10 @@ SAMPLERS = {
 }
 
 
-@pytest.fixture(params=["stock"])
+@pytest.fixture(params=["stock", "tuned"])
 def tuned(request):
+    if request.param == "tuned" and (reason := kernels.absence()):
+        pytest.skip(reason)
     return request.param == "tuned"
 
 

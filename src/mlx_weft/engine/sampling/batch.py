@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
+from mlx_weft import kernels
 from mlx_weft.engine.job import Token
 from mlx_weft.engine.sampling.choose import choose
 from mlx_weft.engine.sampling.sampler import Sampler
@@ -14,14 +15,18 @@ from mlx_weft.errors import GenerationError
 class Draw:
     """A step's tokens, perhaps not computed yet."""
 
-    def __init__(self, logits: mx.array, chosen: mx.array, samplers: Sequence[Sampler]) -> None:
+    def __init__(
+        self, logits: mx.array, chosen: mx.array, samplers: Sequence[Sampler], tuned: bool
+    ) -> None:
         self.tokens = mx.maximum(chosen, 0)  # the next step embeds these before anyone reads them
         self._chosen = chosen
         self._rivals = {row: s.logprobs for row, s in enumerate(samplers) if s.logprobs is not None}
         self._scores: list[mx.array] = []
         if self._rivals:
             rows = mx.array(list(self._rivals))
-            self._scores = _score(logits[rows], self.tokens[rows], max(self._rivals.values()))
+            self._scores = _score(
+                logits[rows], self.tokens[rows], max(self._rivals.values()), tuned
+            )
         self.arrays = [self.tokens, chosen, *self._scores]
 
     def read(self) -> list[Token | GenerationError]:
@@ -42,8 +47,13 @@ def draw(
     """Draw from `logits[i]` with `samplers[i]`, for place `steps[i]` of its reply."""
     rows = [sampler.settings(step) for sampler, step in zip(samplers, steps, strict=True)]
     settings = np.array(rows, np.float32)
-    chosen = choose(_penalize(logits, samplers), settings, _allowed(samplers, logits.shape[1]))
-    return Draw(logits, chosen, samplers)
+    penalized, allowed = _penalize(logits, samplers), _allowed(samplers, logits.shape[1])
+    if tuned:
+        bits = None if allowed is None else mx.array(allowed)
+        chosen = kernels.choose(penalized, mx.array(settings), bits)
+    else:
+        chosen = choose(penalized, settings, allowed)
+    return Draw(logits, chosen, samplers, tuned)
 
 
 def _penalize(logits: mx.array, samplers: Sequence[Sampler]) -> mx.array:
@@ -74,14 +84,14 @@ def _allowed(samplers: Sequence[Sampler], vocab_size: int) -> np.ndarray | None:
     return allowed
 
 
-def _score(logits: mx.array, tokens: mx.array, rivals: int) -> list[mx.array]:
+def _score(logits: mx.array, tokens: mx.array, rivals: int, tuned: bool) -> list[mx.array]:
     """Each row's token and then its best rivals, and the model's own log probabilities of them."""
     logits = logits.astype(mx.float32)
     ids = tokens[:, None]
     if rivals:
         best = mx.argpartition(-logits, rivals - 1, axis=1)[:, :rivals]
         ids = mx.concatenate([ids, best.astype(mx.int32)], axis=1)
-    total = mx.logsumexp(logits, axis=1, keepdims=True)
+    total = kernels.log_sum_exp(logits) if tuned else mx.logsumexp(logits, axis=1, keepdims=True)
     return [ids, mx.take_along_axis(logits, ids, axis=1) - total]
 
 
