@@ -10,7 +10,7 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: serve test lint package clean
+.PHONY: serve test lint sanitize package clean
 
 serve: .venv/.serve
 	$(BIN)/weft serve $(MODEL) $(ARGS)
@@ -23,6 +23,11 @@ lint: .venv/.develop
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The kernels' tests under the address and undefined-behaviour sanitizers. Linux only, and slow.
+sanitize: .venv/.develop
+	$(BIN)/pip install cmake nanobind==3.1.0
+	PATH="$(abspath $(BIN)):$$PATH" tests/kernels/sanitize.sh $(BIN)/python
 
 # The wheel is built from the source package, so this tries both.
 package: .venv/.develop

@@ -4,7 +4,8 @@ import shlex
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 
 import httpx
 import pytest
@@ -22,9 +23,13 @@ REPLICA_1, REPLICA_2, ROUTER, CURL = (b.code for b in blocks() if b.mark == "clu
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+    """Below the range of outgoing connections, which could take a killed replica's port."""
+
+    def is_free(port):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+
+    return islice(filter(is_free, range(20000, 29000)), count)
 
 
 def on_loopback(command, changes):
@@ -107,7 +112,8 @@ def test_images_video_and_streams_pass_through_whole(cluster, media, stream):
 
 def test_the_key_is_checked_and_reaches_only_the_routes_that_the_page_says(cluster):
     body = question(SMOLVLM)
-    assert post(cluster.client, body, Authorization="Bearer wrong").status_code == 401
+    for _ in range(8):  # the router must not take a replica that refuses them for dead
+        assert post(cluster.client, body, Authorization="Bearer wrong").status_code == 401
     completion = {"model": SMOLVLM, "prompt": "Hi", "max_tokens": 2}
     assert cluster.client.post("/v1/completions", json=completion).status_code == 200
     assert cluster.client.post("/v1/messages", json=body).status_code == 401

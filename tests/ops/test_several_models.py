@@ -31,7 +31,7 @@ def model(name, family, **keys):
 def client(tmp_path_factory):
     """The budget holds two of the first three models."""
     models = [
-        model("eyes", "qwen2_5_vl", estimated_memory_gb=3, preload=True),
+        model("eyes", "qwen2_5_vl", estimated_memory_gb=3, preload=True, max_num_seqs=1),
         model("twin", "qwen2_5_vl", estimated_memory_gb=3),
         model("words", "llama", estimated_memory_gb=3),
         model("blind", "llama", mllm=True),
@@ -57,8 +57,8 @@ def loaded(client):
 
 @contextmanager
 def answering(client, name):
-    """Holds a model busy with many long replies in a row, and checks that none was harmed."""
-    body = question(name, max_tokens=4000, n=8, stream=True)
+    """Holds a model busy with minutes of replies in a row, and checks that none was harmed."""
+    body = question(name, max_tokens=4000, n=16, stream=True)
     with client.stream("POST", "/v1/chat/completions", json=body) as stream:
         lines = stream.iter_lines()
         request_id = json.loads(next(lines).removeprefix("data: "))["id"]
@@ -78,7 +78,7 @@ def test_models_load_on_demand_and_the_least_recently_used_leaves(client):
 
 
 def test_models_answer_side_by_side_as_they_do_alone(client):
-    bodies = [question("eyes", picture("blue")), question("eyes"), question("words")]
+    bodies = [question("twin", picture("blue")), question("twin"), question("words")]
     alone = [answer(post(client, body)) for body in bodies]
     assert len(set(alone)) == 3
     with ThreadPoolExecutor(9) as pool:

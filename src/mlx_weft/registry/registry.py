@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from mlx_weft.errors import ModelError, Unavailable, UnknownModel, WeftError
 from mlx_weft.registry.entries import Entry, ModelStatus, Policy, State
 from mlx_weft.registry.loader import Loader
-from mlx_weft.registry.slot import Slot, footprint, to_evict
-from mlx_weft.settings import GIB
+from mlx_weft.registry.slot import Slot, to_evict
+from mlx_weft.settings import GIB, workspace_bytes
 
 if TYPE_CHECKING:
     from mlx_weft.instance import Instance
@@ -119,7 +119,7 @@ class Registry:
             slot.instance = await self._loader.load(slot.entry.settings)
             memory = slot.instance.status().memory
             weights = max(memory.weights, slot.entry.estimated_bytes or 0)
-            slot.reserved_bytes = footprint(weights, self.policy.memory_bytes or memory.budget)
+            slot.reserved_bytes = weights + workspace_bytes(memory.weights, memory.budget)
             if self._on_load:
                 await self._on_load(name, slot.instance)
         except Exception as error:  # the boundary: a load fails only those who wait for it
@@ -146,7 +146,7 @@ class Registry:
                 f"Its weights take {weights / GIB:.2f} GiB, and the budget is {budget / GIB:.2f}. "
                 "Raise memory_budget_gb, or set estimated_memory_gb if it shrinks as it loads."
             )
-        needed = footprint(weights, budget)
+        needed = weights + workspace_bytes(weights, budget)
         deadline = None if wait is None else asyncio.get_running_loop().time() + wait
         while (victims := to_evict(self._slots.values(), needed, budget)) != []:
             self._room_changed.clear()

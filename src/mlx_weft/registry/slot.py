@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mlx_weft.registry.entries import Entry, ModelStatus, State
-from mlx_weft.settings import MIB
 
 if TYPE_CHECKING:
     from mlx_weft.instance import Instance
@@ -54,11 +53,6 @@ class Slot:
             last_used_at=self.last_used_at,
             last_error=self.error,
         )
-
-
-def footprint(weights: int, budget: int) -> int:
-    """What an engine takes before its first request: the weights, and a workspace for its steps."""
-    return weights + min((budget - weights) // 4, max(256 * MIB, weights // 4))
 
 
 def to_evict(slots: Iterable[Slot], needed: int, budget: int) -> list[Slot] | None:
