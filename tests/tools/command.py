@@ -1,10 +1,11 @@
 """The `weft` command, run as a user runs it."""
 
 import subprocess
-import sys
 
-WEFT = (sys.executable, "-c", "from mlx_weft.cli import main; main()")
+from tests.support.serving import WEFT
+
+KEY = "sesame"
 
 
-def weft(*arguments) -> subprocess.CompletedProcess:
-    return subprocess.run([*WEFT, *map(str, arguments)], capture_output=True, text=True)
+def weft(*arguments, cwd=None) -> subprocess.CompletedProcess:
+    return subprocess.run([*WEFT, *map(str, arguments)], capture_output=True, text=True, cwd=cwd)

@@ -8,6 +8,7 @@ import typer
 
 from mlx_weft.cli.bench import bench
 from mlx_weft.cli.no_torch import hide_torch
+from mlx_weft.cli.run import run
 from mlx_weft.cli.serve import serve
 from mlx_weft.errors import WeftError
 from mlx_weft.version import VERSION
@@ -20,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve)
+app.command()(run)
 app.command()(bench)
 
 

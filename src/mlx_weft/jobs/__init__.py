@@ -1,0 +1,1 @@
+"""`weft run`: many requests, a row of JSONL each, safe to kill and to run again."""

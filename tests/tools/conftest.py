@@ -1,0 +1,20 @@
+import pytest
+
+from tests.support.serving import running_server
+from tests.support.tiny import tiny_checkpoint
+from tests.tools.command import KEY
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    return tiny_checkpoint("qwen2_5_vl")
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model, tmp_path_factory):
+    """Serves the model twice, as `first` and `second`, to those who have the key."""
+    config = tmp_path_factory.mktemp("tools") / "models.yaml"
+    entries = "".join(f"- {{name: {name}, path: '{tiny_model}'}}\n" for name in ("first", "second"))
+    config.write_text(f"manager: {{memory_budget_gb: 4}}\nmodels:\n{entries}")
+    with running_server("--models-config", config, "--api-key", KEY) as server:
+        yield server
