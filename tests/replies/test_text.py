@@ -76,6 +76,7 @@ def test_every_token_of_a_character_has_its_log_probability_and_bytes():
         (THINKS, "assistant\n", "<think>\nHmm.\n</think>\n\nYes."),
         (THINKS, "assistant\n<think>\n", "Hmm.\n</think>\n\nYes."),
         ("<|channel>thought", "model\n", "<|channel>thought\nHmm.\n<channel|>Yes."),
+        ("<|channel>thought", "<channel|>", "<|channel>thought\nHmm.<channel|>Yes."),
         ("[THINK]", "[/INST]", "[THINK]Hmm.[/THINK]Yes."),
     ],
 )

@@ -113,10 +113,8 @@ class Planner:
         shape = replace(self._calls_for(conversation), opens_text=opens_text)
         if not (marks := self._reasoning):
             return shape
-        phase = self._phase(marks, conversation, prompt)
-        has_grammar = shape.must_call or options.format
-        if has_grammar and phase == "undecided" and conversation.thinking is False:
-            phase = "content"
+        has_grammar = shape.must_call or options.format is not None
+        phase = self._phase(marks, conversation, prompt, has_grammar)
         return replace(shape, reasoning=marks, phase=phase)
 
     def _calls_for(self, conversation: Conversation) -> Shape:
@@ -140,12 +138,21 @@ class Planner:
             calls=self._calls or TAGGED, tools=tools, must_call=must_call, single_call=single
         )
 
-    def _phase(self, marks: ReasoningFormat, conversation: Conversation, prompt: Prompt) -> Phase:
-        if not conversation.continue_final_message:
-            return marks.phase_after(self._vocabulary.decode(prompt.tokens[-16:]))
-        reader = ReasoningReader(marks, "undecided")
-        reader.feed("".join(p.text for p in conversation.messages[-1].parts if isinstance(p, Text)))
-        return reader.phase
+    def _phase(
+        self, marks: ReasoningFormat, conversation: Conversation, prompt: Prompt, has_grammar: bool
+    ) -> Phase:
+        """A template may open the block for the model, or close it to switch thinking off."""
+        if conversation.continue_final_message:
+            reader = ReasoningReader(marks, "undecided")
+            parts = conversation.messages[-1].parts
+            reader.feed("".join(part.text for part in parts if isinstance(part, Text)))
+            return reader.phase
+        ending = self._vocabulary.decode(prompt.tokens[-16:]).rstrip()
+        if ending.endswith(marks.open):
+            return "reasoning"
+        # Some models think though they were told not to. Only a grammar can keep them from it.
+        switched_off = conversation.thinking is False or ending.endswith(marks.close)
+        return "content" if switched_off and has_grammar else "undecided"
 
     def _constraint(
         self, matcher: LLMatcher | None, shape: Shape, options: Options

@@ -14,12 +14,6 @@ class ReasoningFormat:
     open: str
     close: str
 
-    def phase_after(self, prompt_end: str) -> Phase:
-        """A template may open the block for the model, or close it to switch thinking off."""
-        if prompt_end.rstrip().endswith(self.open):
-            return "reasoning"
-        return "content" if prompt_end.rstrip().endswith(self.close) else "undecided"
-
 
 THINK = ReasoningFormat("<think>", "</think>")
 FORMATS = {
