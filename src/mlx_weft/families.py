@@ -36,7 +36,7 @@ IDEFICS = Family(splits_into_tiles=True, processor="Idefics3Processor")
 FAMILIES: Mapping[str, Family] = MappingProxyType(
     {
         "deepseekocr": Family(task_tokens=r"<\|/?(grounding|ref|det)\|>"),
-        "gemma3": Family(two_way_media="all", context_length=131072),
+        "gemma3": Family(two_way_media="all", context_length=131072, processor="Gemma3Processor"),
         "gemma3_text": Family(context_length=32768),
         "gemma4": GEMMA4,
         "glm_ocr": Family(),

@@ -2,13 +2,18 @@
 
 import json
 import tempfile
+import warnings
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import transformers
 
 from mlx_weft.checkpoint import Checkpoint
 from mlx_weft.errors import ModelError
+
+# Gemma 4's published filter bank has an empty filter, which no user can change.
+warnings.filterwarnings("ignore", "At least one mel filter has all zero values")
 
 # transformers 5 nests these in processor_config.json, and mlx-vlm often looks only for the files.
 _NESTED = {
@@ -23,7 +28,7 @@ def load_processor(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         with tempfile.TemporaryDirectory() as view:
             _mirror(checkpoint, Path(view), trust_remote_code)
             loader = _choose_loader(checkpoint)
-            return loader.from_pretrained(view, trust_remote_code=trust_remote_code)
+            return _corrected(loader.from_pretrained(view, trust_remote_code=trust_remote_code))
     except Exception as error:  # a hundred loaders, which fail in every way
         reason = str(error).strip().partition("\n")[0].replace(view, str(checkpoint.folder))
         advice = "Check that its files are whole."
@@ -52,8 +57,21 @@ def _choose_loader(checkpoint: Checkpoint) -> Any:
     from mlx_vlm.utils import get_model_and_args
 
     # Importing a family teaches AutoProcessor its processor.
-    get_model_and_args(checkpoint.config | {"model_type": checkpoint.model_type})
+    package, _ = get_model_and_args(checkpoint.config | {"model_type": checkpoint.model_type})
+    # Some processors print as they work, and standard output may carry a job's results.
+    for name, module in vars(package).items():
+        if name.startswith("processing") and isinstance(module, ModuleType):
+            vars(module)["print"] = lambda *_, **__: None
     return transformers.AutoProcessor
+
+
+def _corrected(processor: Any) -> Any:
+    # For one sound in four, mlx-vlm gives Gemma 4 a token more than its audio tower makes: it
+    # counts a last hop that fills no frame.
+    if type(processor).__module__ == "mlx_vlm.models.gemma4.processing_gemma4":
+        count, hop = processor._compute_audio_num_tokens, processor.feature_extractor.hop_length
+        processor._compute_audio_num_tokens = lambda sound, rate: count(sound[hop:], rate)
+    return processor
 
 
 def _mirror(checkpoint: Checkpoint, view: Path, with_code: bool) -> None:

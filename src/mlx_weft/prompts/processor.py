@@ -80,7 +80,7 @@ class Processor:
             arguments["audios" if "audios" in self._arguments else "audio"] = list(sounds)
         try:
             outputs = dict(processor(text=text, **arguments))
-        except (ValueError, ArithmeticError, LookupError, AssertionError) as error:
+        except (ValueError, TypeError, ArithmeticError, LookupError, AssertionError) as error:
             raise RequestError(
                 f"The model's processor refuses the {' or '.join(media)}: {error}"
             ) from error

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import re
+from bisect import bisect
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from os.path import commonprefix
 from typing import Any
 
 from mlx_weft.conversation import Conversation, Media, Message, Part, Text, ToolCall
@@ -72,8 +72,7 @@ class Scribe:
         if variables["add_generation_prompt"]:
             variables["add_generation_prompt"] = False
             history = restore_joints(self._template.render(turns, **variables))
-        shared = len(history if text.startswith(history) else commonprefix([text, history]))
-        return Script(self._place_media(text, messages), len(text) - shared)
+        return Script(self._place_media(text, messages), len(text) - _shared_length(text, history))
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         variables = {"add_generation_prompt": True, **self._defaults}
@@ -157,6 +156,10 @@ def _inline(parts: Iterable[Part], escaper: Escaper) -> str:
         elif part:
             written.append(SLOT + part.kind + SLOT)
     return "".join(written)
+
+
+def _shared_length(one: str, other: str) -> int:
+    return bisect(range(len(other)), False, key=lambda i: not one.startswith(other[: i + 1]))
 
 
 def _parsed(arguments: str) -> dict[str, Any]:

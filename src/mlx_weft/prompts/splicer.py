@@ -75,7 +75,7 @@ class Splicer:
         return Prompt(tuple(tokens), (span,), whole_inputs=inputs)
 
     def check_text(self, text: str) -> None:
-        """A token takes a hundred times the memory of its text, so a huge text's start goes first."""
+        """Tokens take a hundred times the memory of their text, so try a huge text's start."""
         if len(text) > (plenty := max(200_000, 16 * self._context)):
             self._check_count(self._tokens.count(text[:plenty]))
 

@@ -25,7 +25,7 @@ class Template:
         self._variables = dict(tokenizer.special_tokens_map)
         added = (token.content for token in tokenizer.added_tokens_decoder.values())
         self._added = sorted(filter(str.strip, added), key=len, reverse=True)
-        # The roles whose content must be a list of parts. The user's comes first: all chats need it.
+        # The roles whose content must be a list of parts. Every sample needs the user's.
         self._parts_only: set[str] = set()
         for roles in (["user"], ["system", "user"], ["user", "assistant"], ["user", "tool"]):
             if not self.shows(self.sample(*roles)):

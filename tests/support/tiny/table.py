@@ -48,6 +48,7 @@ def pixels(least: int, most: int) -> dict:
 VIT = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
 QWEN_VIT = dict(hidden_size=32, intermediate_size=64, depth=2, num_heads=2, out_hidden_size=64)
 HALVES = dict(image_mean=[0.5] * 3, image_std=[0.5] * 3)
+CLIP = dict(image_mean=[0.48145466, 0.4578275, 0.40821073], image_std=[0.26862954, 0.26130258, 0.27577711])
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
 SLIDING = dict(sliding_window=24, layer_types=["sliding_attention", "full_attention"])
 
@@ -69,6 +70,7 @@ SMOLVLM = changed(
     | dict(video_sampling={"fps": 1, "max_frames": 64, "video_size": {"longest_edge": 64}}),
 )
 
+QWEN2_PATCHES = CLIP | dict(patch_size=14, merge_size=2, min_pixels=56**2, max_pixels=140**2)
 QWEN2_5_VL = Tiny(
     "qwen2_5_vl",
     dialects.QWEN,
@@ -77,8 +79,8 @@ QWEN2_5_VL = Tiny(
     dict(image_token_id="<|image_pad|>", vision_start_token_id="<|vision_start|>")
     | dict(video_token_id="<|video_pad|>", vision_end_token_id="<|vision_end|>"),
     dict(processor_class="Qwen2_5_VLProcessor"),
-    dict(image_processor_type="Qwen2VLImageProcessor", min_pixels=56 * 56, max_pixels=140 * 140)
-    | dict(patch_size=14, temporal_patch_size=2, merge_size=2),
+    dict(image_processor_type="Qwen2VLImageProcessor") | QWEN2_PATCHES,
+    dict(video_processor_type="Qwen2VLVideoProcessor") | QWEN2_PATCHES,
 )
 QWEN2_VL = replace(
     changed(QWEN2_5_VL, "qwen2_vl", processor=dict(processor_class="Qwen2VLProcessor")),
@@ -202,7 +204,7 @@ LFM2_VL = Tiny(
     dict(image_token_id="<image>", projector_hidden_size=64),
     dict(processor_class="Lfm2VlProcessor"),
     dict(image_processor_type="Lfm2VlImageProcessor", tile_size=64, max_tiles=4)
-    | dict(min_image_tokens=4, max_image_tokens=16, max_num_patches=64),
+    | dict(min_image_tokens=4, max_image_tokens=16, max_num_patches=64, resample=3),
 )
 GLM_OCR = Tiny(
     "glm_ocr",
@@ -224,7 +226,8 @@ PADDLEOCR_VL = Tiny(
     dict(image_token_id="<|IMAGE_PLACEHOLDER|>", video_token_id="<|video_pad|>")
     | dict(vision_start_token_id="<|IMAGE_START|>", vision_end_token_id="<|IMAGE_END|>"),
     dict(processor_class="PaddleOCRVLProcessor"),
-    dict(image_processor_type="PaddleOCRVLImageProcessor", min_pixels=56**2, max_pixels=140**2),
+    dict(image_processor_type="PaddleOCRVLImageProcessor", min_pixels=56**2, max_pixels=140**2)
+    | HALVES,
 )
 SAM = dict(width=32, layers=2, heads=2, global_attn_indexes=[1], downsample_channels=[512, 32])
 DEEPSEEK_OCR = Tiny(

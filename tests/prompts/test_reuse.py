@@ -1,0 +1,88 @@
+"""An item is decoded and processed once."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mlx_weft.conversation import Media
+from mlx_weft.errors import PromptTooLong, RequestError
+from mlx_weft.prompts import splicer
+from mlx_weft.prompts.media import images
+from mlx_weft.prompts.memo import Memo
+from tests.prompts.making import ask, chat, data_url, image, noise, prompter_for, saved, turn
+
+
+@pytest.fixture
+def prompter():
+    return prompter_for("idefics3")
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    files, read = [], images.read_image
+    monkeypatch.setattr(images, "read_image", lambda *args: files.append(args) or read(*args))
+    return files
+
+
+def test_an_old_image_is_not_decoded_again_wherever_it_stands(prompter, decoded):
+    (first,) = prompter.build(ask(image(), "What?")).spans
+    later = chat(turn("user", "Hello"), turn("assistant", "Hi"), turn("user", "See", image()))
+    (again,) = prompter.build(later).spans
+
+    assert len(decoded) == 1
+    assert (again.key, again.inputs) == (first.key, None)
+    assert again.end - again.start == first.end - first.start
+    assert np.array_equal(again.process()["pixel_values"], first.inputs["pixel_values"])
+
+
+def test_the_key_follows_the_file_and_its_settings_and_not_its_wrapping(prompter, tmp_path):
+    def key(source, **fields):
+        return prompter.build(ask(Media("image", source, **fields))).spans[0].key
+
+    red, blue = (saved(Image.new("RGB", (64, 64), colour)) for colour in ("red", "blue"))
+    (tmp_path / "red.png").write_bytes(red)
+    assert key(red) == key(data_url(red)) == key(data_url(red, "")) == key(tmp_path / "red.png")
+    assert len({key(red), key(blue), key(red, low_detail=True)}) == 3
+    assert key(noise()) == key(noise()) != key(noise(seed=1))
+
+
+def test_requests_that_arrive_together_process_their_image_once(prompter, decoded):
+    together, conversation = threading.Barrier(8), ask(image(noise(800, 600)))
+
+    def build(_):
+        together.wait()
+        return prompter.build(conversation).tokens
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(build, range(8)))) == 1
+    assert len(decoded) == 1
+
+
+def test_a_bad_image_is_named_and_costs_the_next_request_nothing(prompter):
+    with pytest.raises(RequestError, match="Image 2: The file is not an image"):
+        prompter.build(ask(image(), Media("image", b"<html>")))
+    assert prompter.build(ask(image())).spans
+
+
+def test_the_memo_forgets_what_was_used_longest_ago():
+    memo = Memo(2)
+    for key in "abac":
+        memo.get(key, lambda: "old")
+    assert [memo.get(key, lambda: "new") for key in "acb"] == ["old", "old", "new"]
+
+
+def test_a_request_holds_only_so_many_pixels(prompter, monkeypatch):
+    monkeypatch.setattr(splicer, "_HELD_INPUT_BYTES", 600_000)
+    spans = prompter.build(ask(*(image(noise(seed=seed)) for seed in range(4)))).spans
+    assert [span.inputs is not None for span in spans] == [True, True, False, False]
+    assert spans[3].process()["pixel_values"].any()
+
+
+def test_images_far_past_the_context_are_not_all_processed(decoded):
+    pictures = (image(noise(seed=seed)) for seed in range(200))
+    with pytest.raises(PromptTooLong, match="holds 4096"):
+        prompter_for("gemma4").build(ask(*pictures, processor_kwargs={"max_soft_tokens": 1120}))
+    assert len(decoded) < 20
