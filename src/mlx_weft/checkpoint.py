@@ -97,7 +97,10 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def model_type_of(config: dict[str, Any]) -> str:
-    # DeepSeek-OCR's makers filed it under the type of an older model.
+    """mlx-vlm's name for the family. Two are published under the type of an older one."""
+    vision = config.get("vision_config") or {}
+    if config["model_type"] == "llava" and vision.get("model_type") == "pixtral":
+        return "pixtral"
     if "DeepseekOCRForCausalLM" in (config.get("architectures") or ()):
         return "deepseekocr"
     return str(config["model_type"]).lower().replace("-", "_")

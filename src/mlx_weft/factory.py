@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mlx_weft.checkpoint import Checkpoint, find_checkpoint
-from mlx_weft.engine import Engine, SharedMemory
+from mlx_weft.engine import Engine, SharedMemory, device_memory
 from mlx_weft.errors import ModelError, WeftError
 from mlx_weft.instance import Instance
 from mlx_weft.models.loading import check_loadable, load_module
@@ -14,13 +14,13 @@ from mlx_weft.models.selfcheck import NotFinite
 from mlx_weft.models.tuned import tune
 from mlx_weft.prompts import Prompter
 from mlx_weft.replies import check_settings
-from mlx_weft.settings import ModelSettings
+from mlx_weft.settings import MIB, ModelSettings
 from mlx_weft.status import Batching, ModelInfo
 from mlx_weft.trial import Finding, Trial, batching_for, describe, known_obstacles
 
 log = logging.getLogger(__name__)
 
-_SERVED: dict[Batching, str] = {
+SERVED: dict[Batching, str] = {
     "all": "all requests share one batch",
     "text": "text-only requests share one batch, and those with media run one at a time",
     "none": "requests run one at a time",
@@ -41,22 +41,26 @@ class Factory:
         self.findings: list[Finding] = []
         self._settings = settings
         self._thorough = thorough
-        self._kernels = "stock MLX"
-        self._checkpoint = checkpoint = find_checkpoint(settings)
+        self.kernels = "stock MLX"
+        self.checkpoint = checkpoint = find_checkpoint(settings)
         _check_demands(checkpoint, settings)
         check_loadable(checkpoint, settings)
         with _one_line_errors(settings.model):
             self.prompter = Prompter(checkpoint, settings)
 
+    def start_engine(self, memory: SharedMemory | None = None) -> Engine:
+        _check_room(self.checkpoint, self._settings, memory)
+        return Engine(self.load, self._settings.engine, memory)
+
     def build(self, memory: SharedMemory | None = None) -> Instance:
-        checkpoint, settings = self._checkpoint, self._settings
-        engine = Engine(self.load, settings.engine, memory)
+        checkpoint, settings = self.checkpoint, self._settings
+        engine = self.start_engine(memory)
         info = ModelInfo(
             checkpoint.model_type,
             checkpoint.modalities,
             checkpoint.context_length,
             engine.batching,
-            self._kernels,
+            self.kernels,
         )
         try:
             instance = Instance(checkpoint, settings, self.prompter, engine, info)
@@ -65,22 +69,22 @@ class Factory:
             raise
         takes = ", ".join(["text", *sorted(info.modalities)])
         log.info("Loaded %s (%s: %s).", settings.model, info.family, takes)
-        log.info("Kernels: %s. Batching: %s.", info.kernels, _SERVED[info.batching])
+        log.info("Kernels: %s. Batching: %s.", info.kernels, SERVED[info.batching])
         return instance
 
     def load(self) -> Model:
         """Runs on the engine's thread."""
-        checkpoint, settings = self._checkpoint, self._settings
+        checkpoint, settings = self.checkpoint, self._settings
         with _one_line_errors(settings.model):
             module, attend = load_module(checkpoint, settings), None
             if settings.tuned_kernels:
                 tuning = tune(module)
-                self._kernels, attend = tuning.name, tuning.attend
+                self.kernels, attend = tuning.name, tuning.attend
             model = Model(module, checkpoint.family, settings.engine, attend=attend)
             if settings.self_check or self._thorough:
                 self.findings = Trial(model, checkpoint, self.prompter).run(self._thorough)
             else:
-                self.findings = known_obstacles(model)
+                self.findings = known_obstacles(model, checkpoint)
         model.batching = batching_for(self.findings)
         if obstacle := next((found.obstacle for found in self.findings if found.obstacle), None):
             if settings.continuous_batching:
@@ -107,10 +111,27 @@ def _check_demands(checkpoint: Checkpoint, settings: ModelSettings) -> None:
         raise _cannot_batch(settings.model, checkpoint.family.unpackable, "text")
 
 
+def _check_room(
+    checkpoint: Checkpoint, settings: ModelSettings, memory: SharedMemory | None
+) -> None:
+    """Refuses before loading, which could push the whole machine into swap."""
+    if settings.quantize or settings.dtype != "auto":
+        return  # the size on disk says little, so the engine judges the loaded weights
+    engine = settings.engine
+    budget = engine.memory_bytes or int(device_memory() * engine.memory_fraction)
+    budget = min(budget, memory.total) if memory else budget
+    if checkpoint.weight_bytes >= budget:
+        raise ModelError(
+            f"The weights of {settings.model} take {checkpoint.weight_bytes / MIB:,.0f} MB, and "
+            f"the memory budget is {budget / MIB:,.0f} MB. Raise --memory-budget-gb, pass "
+            "--quantize 4, or use a smaller model."
+        )
+
+
 def _cannot_batch(name: str, obstacle: str, otherwise: Batching) -> ModelError:
     return ModelError(
         f"{name} cannot be served with --continuous-batching: {obstacle}. "
-        f"Leave out --continuous-batching: then {_SERVED[otherwise]}."
+        f"Leave out --continuous-batching: then {SERVED[otherwise]}."
     )
 
 

@@ -44,9 +44,10 @@ def clip(variant: int) -> bytes:
 
 
 def sound(variant: int) -> bytes:
-    """A second or so of a rising tone."""
+    """A second or so of a rising tone, with some hiss."""
     seconds = np.arange(_SOUND_RATE + 4000 * variant) / _SOUND_RATE
     tone = np.sin(2 * np.pi * (200 + 100 * variant) * (seconds + seconds**2))
+    tone += np.random.default_rng(variant).normal(0, 0.05, len(tone))
     file = io.BytesIO()
     with wave.open(file, "wb") as writer:
         writer.setparams((1, 2, _SOUND_RATE, 0, "NONE", ""))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from mlx_weft.checkpoint import Checkpoint
+from mlx_weft.checkpoint import Checkpoint, text_config
 from mlx_weft.conversation import Modality
 from mlx_weft.families import FAMILIES
 from mlx_weft.models import selfcheck
@@ -26,10 +26,18 @@ _WORDS = "On the far side of the river stood an old mill, and nobody had ever se
 class Finding:
     """How the packed pass did on one kind of request."""
 
-    kind: str  # "text" or a modality
+    modality: Modality | None
     distance: float | None = None  # from mlx-vlm's own loop; None if it could not be measured
     tolerance: float = 0.0
     obstacle: str = ""  # why such requests cannot share a batch, if they cannot
+
+    @property
+    def kind(self) -> str:
+        return self.modality or "text"
+
+    @property
+    def is_mismatch(self) -> bool:
+        return self.distance is not None and self.distance > self.tolerance
 
 
 def batching_for(findings: list[Finding]) -> Batching:
@@ -37,13 +45,26 @@ def batching_for(findings: list[Finding]) -> Batching:
     return "none" if "text" in failed else "text" if failed else "all"
 
 
-def known_obstacles(model: Model) -> list[Finding]:
+def known_obstacles(model: Model, checkpoint: Checkpoint) -> list[Finding]:
     """What can be told without running anything."""
     if model.obstacle:
-        return [Finding("text", obstacle=model.obstacle)]
+        return [Finding(None, obstacle=model.obstacle)]
+    if (switch := _rope_switch(checkpoint)) and switch < checkpoint.context_length:
+        obstacle = (
+            f"past {switch} tokens, one request would change the rotary frequencies of all "
+            f"(--max-model-len {switch} avoids that)"
+        )
+        return [Finding(None, obstacle=obstacle)]
     if model.family.unpackable:
         return [Finding("image", obstacle=model.family.unpackable)]
     return []
+
+
+def _rope_switch(checkpoint: Checkpoint) -> int | None:
+    """The length at which LongRoPE changes over, which a short check would never reach."""
+    text = text_config(checkpoint.config)
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    return (text | rope).get("original_max_position_embeddings") if "long_factor" in rope else None
 
 
 class Trial:
@@ -63,7 +84,7 @@ class Trial:
         """A listed family is spared its towers, since the tests hold it to transformers."""
         model, modalities = self._model, self._checkpoint.modalities
         other = selfcheck.plain_probe(model, Prompt(tuple(self._words[:-3])), self._reply)
-        findings = [self._compare("text", lambda: other)]
+        findings = [self._compare(None, lambda: other)]
         if thorough or self._checkpoint.model_type not in FAMILIES:
             findings += [self._try_real(kind) for kind in get_args(Modality) if kind in modalities]
         elif modalities:
@@ -85,21 +106,22 @@ class Trial:
 
         return self._compare(modality, spliced)
 
-    def _compare(self, kind: str, make_probe: Callable[[], Probe]) -> Finding:
-        for known in known_obstacles(self._model):
-            if kind != "text" or known.kind == "text":
-                return replace(known, kind=kind)
+    def _compare(self, modality: Modality | None, make_probe: Callable[[], Probe]) -> Finding:
+        finding = Finding(modality, tolerance=self._tolerance)
+        for known in known_obstacles(self._model, self._checkpoint):
+            if modality or not known.modality:
+                return replace(finding, obstacle=known.obstacle)
         try:
             distance = selfcheck.packed_distance(self._model, [self._text, make_probe()])
-        except Exception as error:  # an unknown family may fail in any way
-            log.debug("The packed pass failed on %s.", kind, exc_info=True)
-            return Finding(kind, obstacle=f"a packed {kind} request fails ({describe(error)})")
-        finding = Finding(kind, distance, self._tolerance)
-        if distance <= self._tolerance:
+        except Exception as error:  # a family that we have never seen may fail in any way
+            log.debug("The packed pass failed on %s.", finding.kind, exc_info=True)
+            return replace(finding, obstacle=f"packed {finding.kind} fails with {describe(error)}")
+        finding = replace(finding, distance=distance)
+        if not finding.is_mismatch:
             return finding
         return replace(
             finding,
-            obstacle=f"a packed {kind} request gives other logits than mlx-vlm's own loop "
+            obstacle=f"packed {finding.kind} gives other logits than mlx-vlm's own loop "
             f"(by {distance:.2g}, where rounding explains {self._tolerance:.2g})",
         )
 

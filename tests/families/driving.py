@@ -75,5 +75,5 @@ class Driver:
 @contextmanager
 def driving(settings: ModelSettings):
     factory = Factory(settings)
-    with closing(Engine(factory.load, settings.engine)) as engine:
+    with closing(factory.start_engine()) as engine:
         yield Driver(factory, engine)

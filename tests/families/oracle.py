@@ -1,6 +1,10 @@
 """What transformers computes for a conversation."""
 
+import io
 import json
+import sys
+import wave
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,9 +12,6 @@ import torch
 import transformers
 
 from mlx_weft.conversation import Text
-
-# Transformers has these only with torchvision, and so it is with all its video processors.
-NEED_TORCHVISION = ("PixtralProcessor", "Lfm2VlProcessor")
 
 
 class Oracle:
@@ -42,7 +43,7 @@ class Oracle:
     def _inputs(self, conversation, prompt) -> dict:
         if not conversation.media:
             return {"input_ids": torch.tensor([prompt.tokens])}
-        if self._processor is None or any(part.kind != "image" for part in conversation.media):
+        if self._processor is None or any(part.kind == "video" for part in conversation.media):
             return self._inputs_from_mlx_vlm(conversation)
         messages = [
             {"role": message.role, "content": [_content(part) for part in message.parts]}
@@ -63,6 +64,10 @@ class Oracle:
         whole = self._prompter.build(conversation, whole=True)
         inputs = {name: torch.tensor(np.array(value)) for name, value in whole.whole_inputs.items()}
         ids = inputs["input_ids"] = torch.tensor([whole.tokens])
+        if "video_position_ids" in inputs:  # Gemma 4's frames, which transformers wants in a row
+            for name in ("pixel_values_videos", "video_position_ids"):
+                inputs[name] = inputs[name].flatten(0, -3)
+            inputs["num_frames_per_video"] = torch.tensor([len(inputs["video_position_ids"])])
         config = self._model.config
         if hasattr(config, "video_token_id"):
             kinds = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
@@ -73,7 +78,11 @@ class Oracle:
 def _content(part) -> dict:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
-    return {"type": "image", "image": part.source}
+    if part.kind == "image":
+        return {"type": "image", "image": part.source}
+    with wave.open(io.BytesIO(part.source)) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
+    return {"type": "audio", "audio": samples.astype(np.float32) / 32768}
 
 
 def _processor(folder, tokenizer):
@@ -82,10 +91,22 @@ def _processor(folder, tokenizer):
 
     config = json.loads((folder / "processor_config.json").read_text())
     name = config.pop("processor_class").replace("SmolVLM", "Idefics3")
-    if name in NEED_TORCHVISION:
+    if name == "Lfm2VlProcessor":  # it needs torchvision, as all video processors do
         return None
-    kind = getattr(transformers, name)
+    kind = _pixtral() if name == "PixtralProcessor" else getattr(transformers, name)
     lenient = type(name, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     parts = dict.fromkeys(kind.get_attributes(), SimpleNamespace(model_input_names=[]))
     parts |= {"tokenizer": tokenizer, "image_processor": AutoImageProcessor.from_pretrained(folder)}
+    if sound := config.get("feature_extractor"):
+        parts["feature_extractor"] = getattr(transformers, sound["feature_extractor_type"])()
     return lenient(**config | parts, chat_template=tokenizer.chat_template)
+
+
+def _pixtral():
+    """Its one need of torchvision is a function that the PIL module has too."""
+    images = "transformers.models.pixtral.image_processing_pixtral"
+    sys.modules[images] = import_module(images.replace("processing_", "processing_pil_"))
+    try:
+        return import_module("transformers.models.pixtral.processing_pixtral").PixtralProcessor
+    finally:
+        del sys.modules[images]

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from mlx_weft.cli.bench import bench
+from mlx_weft.cli.check import check
 from mlx_weft.cli.no_torch import hide_torch
 from mlx_weft.cli.run import run
 from mlx_weft.cli.serve import serve
@@ -23,6 +24,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(run)
 app.command()(bench)
+app.command()(check)
 
 
 def _print_version(asked: bool) -> None:

@@ -17,6 +17,7 @@ from typing import Literal
 
 from filelock import FileLock
 
+from tests.support.tiny.others import OTHERS
 from tests.support.tiny.table import TINY
 
 Form = Literal["float32", "bfloat16", "4bit", "6bit", "8bit", "mixed"]
@@ -27,7 +28,7 @@ _STORE = Path(tempfile.gettempdir()) / "weft-tiny"
 
 def tiny_checkpoint(name: str, form: Form = "float32", **text_config) -> Path:
     """The folder is shared: copy it before you change it."""
-    row = TINY[name]
+    row = (TINY | OTHERS)[name]
     row = dataclasses.replace(row, text=row.text | text_config)
     folder = _STORE / _fingerprint(row) / f"{name}-{form}"
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -71,7 +71,9 @@ def _write_model(row: Tiny, folder: Path) -> None:
     # Transformers' own weights are so small, or so even, that most mistakes would not show.
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.ndim < 2:
+            if name.endswith("A_log"):  # a recurrence that remembers for some tens of tokens
+                weight.uniform_(-4, -2)
+            elif weight.ndim < 2:
                 weight += 0.1 * torch.randn_like(weight) + (0.5 if name.endswith("gate") else 0)
             else:
                 inputs = weight.shape[-1] if weight.ndim == 3 else weight[0].numel()

@@ -48,7 +48,9 @@ def pixels(least: int, most: int) -> dict:
 VIT = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
 QWEN_VIT = dict(hidden_size=32, intermediate_size=64, depth=2, num_heads=2, out_hidden_size=64)
 HALVES = dict(image_mean=[0.5] * 3, image_std=[0.5] * 3)
-CLIP = dict(image_mean=[0.48145466, 0.4578275, 0.40821073], image_std=[0.26862954, 0.26130258, 0.27577711])
+CLIP = dict(
+    image_mean=[0.48145466, 0.4578275, 0.40821073], image_std=[0.26862954, 0.26130258, 0.27577711]
+)
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
 SLIDING = dict(sliding_window=24, layer_types=["sliding_attention", "full_attention"])
 

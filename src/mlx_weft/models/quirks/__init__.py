@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from mlx_weft.checkpoint import model_type_of
-from mlx_weft.models.quirks import gemma, mllama, others, qwen
+from mlx_weft.models.quirks import gemma, mistral, mllama, others, qwen
 from mlx_weft.models.quirks.common import Config, Quirks
 
 
@@ -15,9 +15,10 @@ def quirks_of(config: Config, weight_names: Iterable[str]) -> Quirks:
         "gemma4": gemma.Gemma4,
         "gemma4_unified": gemma.Gemma4,
         "lfm2_vl": others.Lfm2,
-        "llava": others.Llava,
+        "mistral3": mistral.Mistral3,
         "mllama": mllama.Mllama,
         "paddleocr_vl": others.PaddleOcr,
+        "pixtral": others.Pixtral,
         "qwen2_5_vl": qwen.Qwen2,
         "qwen2_vl": qwen.Qwen2,
         "qwen3_5": qwen.Qwen3,
