@@ -3,8 +3,9 @@ from tokenizers import Tokenizer, decoders, models
 
 from mlx_weft.conversation import Conversation, Message, RawText, Text
 from mlx_weft.engine.job import Token
-from mlx_weft.errors import ModelError
+from mlx_weft.errors import ModelError, RequestError
 from mlx_weft.events import Finished, TextDelta
+from mlx_weft.options import Format
 from tests.replies.scripted import END, Heard, ScriptedModel
 
 THINKS = "{{ '<think>' }}"
@@ -48,6 +49,16 @@ def test_a_sentencepiece_reply_keeps_its_spaces_and_its_fallback_bytes():
 
     assert model.says(tokens, prompt="a").text == tokenizer.decode(tokens) == "Dvořák wrote"
     assert model.says(tokens, RawText("a"), prompt="a").text == " Dvořák wrote"
+
+
+def test_a_tokenizer_that_no_grammar_can_follow_still_serves_plain_replies():
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "word": 1}, "a"))
+    tokenizer.add_special_tokens([END])
+    model = ScriptedModel(tokenizer=tokenizer)
+
+    assert model.says([1, 1]).text == "word word"
+    with pytest.raises(RequestError, match="tokenizer"):
+        model.start(format=Format("json_object"))
 
 
 def test_layout_marks_are_kept_on_request_but_the_end_token_never_is():

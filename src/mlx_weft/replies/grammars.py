@@ -26,25 +26,17 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary, max_bytes: int) -> None:
         self._vocabulary = vocabulary
         self._max_bytes = max_bytes
-        self._tokenizer: LLTokenizer | None = None
-        self._lock = threading.Lock()
-
-    @property
-    def tokenizer(self) -> LLTokenizer:
-        """Made on first use, since it takes time and memory that most servers never need."""
-        with self._lock:
-            if self._tokenizer is None:
-                source = self._vocabulary.tokenizer
-                size = max(self._vocabulary.size, source.get_vocab_size())
-                ends = sorted(self._vocabulary.end_tokens) or None
-                try:
-                    self._tokenizer = LLTokenizer(source.to_str(), size, ends)
-                except ValueError as error:
-                    raise RequestError(
-                        f"This model's tokenizer cannot follow a grammar ({error}). Leave out the "
-                        "response format and any forced tool choice."
-                    ) from error
-            return self._tokenizer
+        self._stack_lock = threading.Lock()
+        # Indexing holds the GIL for up to seconds. Left to first use, it would stall every stream.
+        source = vocabulary.tokenizer
+        size = max(vocabulary.size, source.get_vocab_size())
+        self._problem: str | None = None
+        try:
+            self._tokenizer = LLTokenizer(
+                source.to_str(), size, sorted(vocabulary.end_tokens) or None
+            )
+        except ValueError as error:
+            self._problem = f"llguidance cannot read this model's tokenizer ({error})."
 
     def compile(self, form: Format | None, shape: Shape) -> LLMatcher | None:
         """With both a format and tools on offer, the reply is either calls or that format."""
@@ -52,6 +44,8 @@ class Grammars:
             return None
         param = "tools" if shape.must_call else "response_format"
         try:
+            if self._problem:
+                raise ValueError(self._problem)
             grammar = self._grammar(None if shape.must_call else form, shape)
             matcher = self._matcher(grammar)
             if matcher.get_error().startswith("NoExtension"):
@@ -70,18 +64,17 @@ class Grammars:
         """llguidance recurses along chains of rules or `$ref`s, and a thousand links overflow an
         ordinary stack, which ends the process. So it gets a stack in proportion to the grammar.
         """
-        tokenizer = self.tokenizer
 
         def build() -> LLMatcher:
             limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+            matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
             matcher.compute_bitmask()  # some faults only show here
             return matcher
 
         links = sum(map(grammar.count, ":([{"))
         if links < LINKS_PER_MIB * 4:
             return build()
-        with ThreadPoolExecutor(1, "weft-grammar") as worker, self._lock:
+        with ThreadPoolExecutor(1, "weft-grammar") as worker, self._stack_lock:
             usual = threading.stack_size((8 + links // LINKS_PER_MIB) * MIB)
             try:
                 built = worker.submit(build)
@@ -117,7 +110,7 @@ class Grammars:
     def _mark(self, text: str) -> str:
         """llguidance never matches a control token by its spelling, only by its id."""
         token = self._vocabulary.tokenizer.token_to_id(text)
-        if token is not None and self.tokenizer.is_special_token(token):
+        if token is not None and self._tokenizer.is_special_token(token):
             return f"<[{token}]>"
         return _literal(text) if text else ""
 

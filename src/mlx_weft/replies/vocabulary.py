@@ -32,7 +32,8 @@ class Vocabulary:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError("The text has half of a surrogate pair. Remove it.") from error
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        # Only the batch form lets go of the GIL.
+        return self.tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=False)
