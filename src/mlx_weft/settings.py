@@ -11,6 +11,11 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 
+def workspace_bytes(weights: int, budget: int) -> int:
+    """What an engine keeps back for a step's activations and for MLX's pool of freed buffers."""
+    return min(max(budget - weights, 0) // 4, max(256 * MIB, weights // 4))
+
+
 @dataclass(frozen=True)
 class MediaLimits:
     """The most that one request may bring, and where it may come from."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from mlx_weft.engine.costs import Costs, length_class
 from mlx_weft.engine.job import Job
+from mlx_weft.engine.lookup import Lookup
 from mlx_weft.engine.memory import megabytes
 from mlx_weft.engine.request import Request
 from mlx_weft.errors import ModelError, Overloaded, PromptTooLong
@@ -62,6 +63,8 @@ def make_requests(
                 f"budget leaves {megabytes(room)} beside the weights. Shorten the prompt, raise "
                 "--memory-budget-gb, or use --kv-cache-quantization."
             )
+        if costs.max_draft and not plain and not job.sampler.needs_history:
+            request.lookup = Lookup(request.keys().tolist(), costs.max_draft)
         requests.append(request)
     return requests
 

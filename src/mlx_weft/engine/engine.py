@@ -7,15 +7,18 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 import mlx.core as mx
 
 from mlx_weft.engine.admission import costs_of, make_requests
+from mlx_weft.engine.batch import Batch
 from mlx_weft.engine.job import Job
 from mlx_weft.engine.loop import Loop
 from mlx_weft.engine.memory import Budget, SharedMemory, limit_allocator
+from mlx_weft.engine.pace import Pace
 from mlx_weft.engine.request import Request
 from mlx_weft.errors import Overloaded, Unavailable
 from mlx_weft.models.model import Model
@@ -26,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05  # while requests wait for memory that another engine holds
 
-Errand = Callable[[Loop], object]
+Errand = Callable[[Batch], object]
 
 
 class Engine:
@@ -44,7 +47,7 @@ class Engine:
         self._open: dict[Job, Request] = {}
         self._orders = itertools.count()
         self._error: str | None = None
-        self._loop: Loop | None = None
+        self._batch: Batch | None = None
         ready: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._live, args=(load, memory, ready), name="weft-engine", daemon=True
@@ -61,7 +64,7 @@ class Engine:
                 jobs, self._orders, self.batching, self._costs, self._budget.most, held
             )
             self._open.update(zip(jobs, requests, strict=True))
-            self._errands.put(lambda loop: loop.add(requests))
+            self._errands.put(lambda batch: batch.add(requests))
 
     def check_room(self, jobs: int = 1) -> None:
         if self._error:
@@ -77,26 +80,26 @@ class Engine:
         with self._lock:
             found = [r for job, r in self._open.items() if which in (job, job.id)]
         if found:
-            self._errands.put(lambda loop: loop.cancel(found))
+            self._errands.put(lambda batch: batch.cancel(found))
         return bool(found)
 
     def clear_caches(self, media: bool = True) -> None:
         """Holds for every job that is submitted after it."""
-        self._errands.put(lambda loop: loop.clear_caches(media))
+        self._errands.put(lambda batch: batch.clear_caches(media))
 
     def status(self) -> EngineStatus:
-        if (loop := self._loop) is None:
+        if (batch := self._batch) is None:
             return EngineStatus(self._error)
         with self._lock:
             requests = list(self._open.values())
-        running, now = set(loop.scheduler.running), time.monotonic()
+        running, now = set(batch.scheduler.running), time.monotonic()
         memory = MemoryStatus(
             budget=self._budget.total,
             weights=self._budget.weights,
             requests=sum(request.reserved for request in running),
             queued_media=sum(request.media_bytes for request in requests),
-            prefix_cache=loop.prefixes.nbytes,
-            media_cache=loop.vision.nbytes,
+            prefix_cache=batch.prefixes.nbytes,
+            media_cache=batch.vision.nbytes,
             cache_limit=self._budget.cache_limit,
             active=mx.get_active_memory(),
             peak=mx.get_peak_memory(),
@@ -105,9 +108,9 @@ class Engine:
         return EngineStatus(
             self._error,
             tuple(_describe(request, request in running, now) for request in requests),
-            replace(loop.totals),
+            replace(batch.totals),
             memory,
-            cache_entries=len(loop.prefixes) + len(loop.vision),
+            cache_entries=len(batch.prefixes) + len(batch.vision),
         )
 
     def close(self) -> None:
@@ -130,10 +133,8 @@ class Engine:
         self, load: Callable[[], Model], memory: SharedMemory | None, ready: Future[None]
     ) -> None:
         try:
-            self._start(load(), memory)
-            ready.set_result(None)
-            self._serve()
-        except BaseException as error:  # noqa: BLE001  (the end of the thread: someone must hear)
+            self._serve(*self._start(load(), memory), ready)
+        except BaseException as error:
             if ready.done():
                 logger.exception("The engine died.")
                 self._stop(f"The engine died: {error}. Restart the server.")
@@ -142,39 +143,36 @@ class Engine:
         finally:
             self._shut_down()
 
-    def _start(self, model: Model, memory: SharedMemory | None) -> None:
+    def _start(self, model: Model, memory: SharedMemory | None) -> tuple[Batch, Loop]:
+        settings = self._settings
         self.vocab_size, self.batching = model.vocab_size, model.batching
-        self._costs = costs_of(model, self._settings)
+        self._costs = costs_of(model, settings)
         one_context = model.layout.row_bytes(model.context_length, 0)
-        self._budget = Budget(self._settings, model.weight_bytes, one_context, memory, self._wake)
-        limit_allocator(self._budget, self._settings.wire_memory)
-        self._loop = Loop(
-            model, self._settings, self._costs, self._budget, self._wake, self._forget
-        )
+        self._budget = Budget(settings, model.weight_bytes, one_context, memory, self._wake)
+        limit_allocator(self._budget, settings.wire_memory)
+        self._batch = Batch(model, settings, self._costs, self._budget, self._wake, self._forget)
+        pace = Pace(self._costs.max_chunk, fixed=settings.step_tokens is not None)
+        return self._batch, Loop(self._batch, pace, model.tuned)
 
-    def _serve(self) -> None:
-        loop, busy = self._loop, False
-        assert loop is not None
+    def _serve(self, batch: Batch, loop: Loop, ready: Future[None]) -> None:
+        ready.set_result(None)
         while self._error is None:
-            try:
-                if not busy:
-                    patience = _POLL_SECONDS if loop.scheduler.waiting else None
-                    self._errands.get(timeout=patience)(loop)
-                while not self._errands.empty():
-                    self._errands.get()(loop)
-            except Empty:
-                pass
-            busy = loop.step()
+            while not self._errands.empty():
+                self._errands.get()(batch)
+            if not loop.step() and self._error is None:
+                patience = _POLL_SECONDS if batch.scheduler.waiting else None
+                with suppress(Empty):
+                    self._errands.get(timeout=patience)(batch)
 
     def _shut_down(self) -> None:
         with self._lock:
             jobs, self._open = list(self._open), {}
         for job in jobs:
             job.deliver(Unavailable(self._error))
-        if self._loop is not None:
-            self._loop.close()
+        if self._batch is not None:
+            self._batch.close()
             self._budget.close()
-        self._loop = None
+        self._batch = None
         gc.collect()  # a model's modules refer to each other
         mx.synchronize()
         mx.clear_cache()

@@ -1,6 +1,6 @@
 """Guesses a reply's next tokens from where its last few stood before."""
 
-from mlx_weft.engine.request import Request
+from collections.abc import Iterable, Sequence
 
 _MATCHES = (8, 3)  # tokens that must agree; the longer match is the better guess
 _MEDIA = chr(0x10FFFF)  # stands for a span's tokens, which are never guessed
@@ -9,20 +9,17 @@ _MEDIA = chr(0x10FFFF)  # stands for a span's tokens, which are never guessed
 class Lookup:
     """Tokens are kept as the characters of a string, which Python searches fast."""
 
-    def __init__(self, request: Request, max_draft: int) -> None:
-        self._request = request
+    def __init__(self, prompt_keys: Iterable[int], max_draft: int) -> None:
+        self._text = "".join(chr(key) if key >= 0 else _MEDIA for key in prompt_keys)
         self._max_draft = max_draft
         self._size = min(2, max_draft)
         self._misses = 0
         self._rest_until = 0
-        keys = request.keys().tolist()
-        self._text = "".join(chr(key) if key >= 0 else _MEDIA for key in keys)
 
-    def draft(self) -> list[int]:
-        request = self._request
-        self._text += "".join(map(chr, request.tokens[len(self._text) :]))
-        size = min(self._size, request.limit - request.length - 1)
-        if request.length < self._rest_until or size < 1:
+    def draft(self, tokens: Sequence[int], most: int) -> list[int]:
+        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        size = min(self._size, most)
+        if len(tokens) < self._rest_until or size < 1:
             return []
         for length in _MATCHES:
             at = self._text.rfind(self._text[-length:], 0, -1)
@@ -35,4 +32,4 @@ class Lookup:
         """Guess further while guesses hold, and rest for longer each time that one fails."""
         self._size = min(2 * self._size if accepted == drafted else accepted + 2, self._max_draft)
         self._misses = 0 if accepted else self._misses + 1
-        self._rest_until = self._request.length + (1 << min(self._misses, 6)) - 1
+        self._rest_until = len(self._text) + (1 << min(self._misses, 6))

@@ -9,7 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_weft.errors import ModelError
-from mlx_weft.settings import MIB, EngineSettings
+from mlx_weft.settings import MIB, EngineSettings, workspace_bytes
 
 
 def device_memory() -> int:
@@ -87,8 +87,7 @@ class Budget:
                 f"{megabytes(self.total)}. Raise --memory-budget-gb, or use a smaller or "
                 "quantized model."
             )
-        # For a step's activations, and for the freed buffers that MLX keeps to use again.
-        self.workspace = min((self.total - weights) // 4, max(256 * MIB, weights // 4))
+        self.workspace = workspace_bytes(weights, self.total)
         wanted = max(256 * MIB, weights // 2, context_bytes)
         chosen = min(wanted, int(self.total * settings.cache_fraction))
         self.cache_limit = chosen if settings.cache_bytes is None else settings.cache_bytes

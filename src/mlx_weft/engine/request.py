@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mlx_weft.engine.job import End, Job
+from mlx_weft.engine.lookup import Lookup
 from mlx_weft.events import Timing
 from mlx_weft.prompt import MediaSpan
 
@@ -33,6 +34,7 @@ class Request:
     marks: set[int] = field(default_factory=set)  # lengths at which to take a snapshot
     awaited: int = 0  # the longest prefix that it has left to another request to compute
     suspect: bool = False  # it was in a step that failed
+    lookup: Lookup | None = None
 
     cached_tokens: int | None = None
     arrived_at: float = field(default_factory=time.monotonic)
@@ -80,6 +82,12 @@ class Request:
         if not self.generated:
             return self._prompt_keys
         return np.concatenate([self._prompt_keys, self.tokens[self.prompt_length :]])
+
+    def draft(self) -> list[int]:
+        """A guess at what follows the tokens that have been read."""
+        if self.lookup is None or not self.streaming:
+            return []
+        return self.lookup.draft(self.tokens, most=self.limit - self.length - 1)
 
     def span_around(self, length: int) -> MediaSpan | None:
         return next((span for span in self.spans if span.start < length < span.end), None)

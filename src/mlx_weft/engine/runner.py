@@ -40,7 +40,7 @@ class Runner:
             self.pool.release(self._seats.pop(request))
 
     def seat_streams(self, running: list[Request], spare: int, cache_room: int) -> None:
-        """Move the streams that are new, or have outgrown their class, to the slab of their class."""
+        """Move each stream that is new, or has outgrown its class, to its class's slab."""
         moving = {
             request: seat
             for request in running

@@ -1,7 +1,7 @@
 """Decides who is in the batch and what each step computes. It works on integers alone."""
 
 from bisect import insort
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mlx_weft.engine.costs import Costs, length_class
@@ -95,11 +95,11 @@ class Scheduler:
             moves.admitted.append((request, prefix))
         return moves
 
-    def plan(self, budget: int, drafts: Mapping[Request, Sequence[int]] = {}) -> list[Chunk]:
-        """Every stream's next token, and `budget` tokens of the prompts that are being read."""
+    def plan(self, budget: int) -> list[Chunk]:
+        """Every stream's next token, and `budget` tokens of prompts. Plain requests come last."""
         active = [request for request in self.running if request.suspect][:1] or self.running
         chunks = [
-            Chunk(request, request.computed, 1, draws=True, draft=drafts.get(request, ()))
+            Chunk(request, request.computed, 1, True, () if request.unread else request.draft())
             for request in active
             if request.streaming
         ]
@@ -116,7 +116,7 @@ class Scheduler:
                     chunks.append(self._chunk(request, left))
                     left -= chunks[-1].count
             chunks.append(self._chunk(first, kept + max(left, 0)))
-        return chunks
+        return sorted(chunks, key=lambda chunk: chunk.request.plain)
 
     def launched(self, chunks: list[Chunk]) -> None:
         """Count a step as computed, though its tokens are still unread."""

@@ -48,17 +48,17 @@ class Vision:
             self._processing.pop(key).cancel()
         return [(r, span) for r, span in wanted.items() if self._has_inputs(_key(r, span), span)]
 
-    def work(
-        self, wanted: list[tuple[Request, MediaSpan]], seconds: float
-    ) -> list[tuple[Request, WeftError]]:
+    def work(self, requests: list[Request], seconds: float) -> list[tuple[Request, WeftError]]:
         """Run one slice. Returns the requests whose media failed."""
+        if not (wanted := self.supply(requests)):
+            return []
         request, span = self._choose(wanted)
         key = _key(request, span)
         sharing = [(other, its) for other, its in wanted if _key(other, its) == key]
         started = time.perf_counter()
         try:
             encoding = self._task(key, request, span).run(seconds)
-        except Exception as error:  # the model's own code, on a client's input
+        except Exception as error:  # noqa: BLE001 - the model's own code, on a client's input
             self._encoding.pop(key, None)
             return [(other, _explain(span, error)) for other, _ in sharing]
         finally:

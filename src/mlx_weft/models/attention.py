@@ -5,7 +5,8 @@ from collections.abc import Callable
 import mlx.core as mx
 from mlx_vlm.models.base import quantized_scaled_dot_product_attention
 
-from mlx_weft.models.step import Group, Step
+from mlx_weft.models.grid import Grid
+from mlx_weft.models.step import Step
 
 KeysAndValues = tuple[mx.array, mx.array]
 Attend = Callable[[Step, int, mx.array, KeysAndValues | None, float, mx.array | None], mx.array]
@@ -27,7 +28,7 @@ def attend(
     if fresh is not None:
         _write(step, index, fresh)
     queries = queries.squeeze(2)
-    outputs = [_read(group, index, queries, scale, sinks) for group in step.groups]
+    outputs = [_read(grid, index, queries, scale, sinks) for grid in step.grids]
     return mx.concatenate(outputs)[:, :, None]
 
 
@@ -36,20 +37,19 @@ def _write(step: Step, index: int, fresh: KeysAndValues) -> None:
     parts = [array.squeeze(2) for array in fresh]
     if layout.kv_bits:
         parts = [p for a in parts for p in mx.quantize(a, layout.kv_group_size, layout.kv_bits)]
-    for group in step.groups:
-        columns = group.column_array(layout.layers[index])
-        for array, part in zip(group.slab.arrays[index], parts, strict=True):
-            array[group.slot_array, :, columns] = part[group.tokens]
+    for grid in step.grids:
+        columns = grid.view(layout.layers[index]).columns
+        for array, part in zip(grid.group.slab.arrays[index], parts, strict=True):
+            array[grid.slots, :, columns] = part[grid.group.tokens]
 
 
 def _read(
-    group: Group, index: int, queries: mx.array, scale: float, sinks: mx.array | None
+    grid: Grid, index: int, queries: mx.array, scale: float, sinks: mx.array | None
 ) -> mx.array:
-    layout = group.slab.layout
-    layer = layout.layers[index]
-    queries = group.spread(queries).swapaxes(1, 2)
-    parts = [a[: len(queries), :, : group.width(layer)] for a in group.slab.arrays[index]]
-    mask = group.mask(layer)
+    slab, layout = grid.group.slab, grid.group.slab.layout
+    _, width, mask = grid.view(layout.layers[index])
+    queries = grid.spread(queries).swapaxes(1, 2)
+    parts = [array[: len(queries), :, :width] for array in slab.arrays[index]]
     if layout.kv_bits:
         output = quantized_scaled_dot_product_attention(
             queries, parts[:3], parts[3:], scale, mask, layout.kv_group_size, layout.kv_bits, sinks
@@ -59,4 +59,4 @@ def _read(
         output = mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=scale, mask=mask, sinks=sinks
         )
-    return group.gather(output.swapaxes(1, 2))
+    return grid.gather(output.swapaxes(1, 2))

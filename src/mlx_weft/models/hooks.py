@@ -84,16 +84,16 @@ class _Recurrent(nn.Module):
         if marker is None:
             return super().__call__(x, *args, **kwargs)
         outputs = []
-        for group in marker.shared.step.groups:
-            cache = ArraysCache(0)
-            cache.cache = group.slab.arrays[marker.index]
+        for grid in marker.shared.step.grids:
+            states, cache = grid.group.slab.arrays, ArraysCache(0)
+            cache.cache = states[marker.index]
             output = super().__call__(
-                group.spread(x.squeeze(1)),
+                grid.spread(x.squeeze(1)),
                 *(cache if value is marker else value for value in args),
                 **{name: cache if value is marker else value for name, value in kwargs.items()},
             )
-            group.slab.arrays[marker.index] = cache.cache
-            outputs.append(group.gather(output))
+            states[marker.index] = cache.cache
+            outputs.append(grid.gather(output))
         return mx.concatenate(outputs)[:, None]
 
 

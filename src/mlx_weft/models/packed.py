@@ -101,7 +101,7 @@ class PackedPass:
         return additions
 
     def _rotary_positions(self, step: Step) -> np.ndarray:
-        """`[axes, tokens]`. An image's tokens take the positions of a grid, from where it starts."""
+        """`[axes, tokens]`. An image takes the positions of a grid, from where it starts."""
         positions = np.tile(step.positions, (self._rotary_axes, 1))
         for row, offset in step.offsets.items() if self._rotary_axes else ():
             ours = positions[:, offset : offset + len(row.tokens)]

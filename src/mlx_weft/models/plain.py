@@ -18,7 +18,7 @@ _PREFILL_CHUNK = 512
 
 
 class PlainRun:
-    """The loop wants to call its sampler, and we want to call the loop. A greenlet turns it over."""
+    """The loop wants to call its sampler, and we want to call the loop: so it is a greenlet."""
 
     def __init__(self, module: nn.Module, prompt: Sequence[int], inputs: Inputs | None) -> None:
         self._module = module

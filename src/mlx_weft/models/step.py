@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-import mlx.core as mx
 import numpy as np
 
 from mlx_weft.models.encoder import Encoding
+from mlx_weft.models.grid import Grid
 from mlx_weft.models.layout import Layer
 from mlx_weft.models.pool import Seat
-from mlx_weft.models.slab import Slab, latest_positions
+from mlx_weft.models.slab import Slab
 
 
 @dataclass(eq=False)
@@ -48,7 +48,6 @@ class Group:
         )
         self.tokens = slice(offset, offset + len(self.slots))
         self._two_way = two_way
-        self._shared: dict[object, mx.array | str | None] = {}  # by the layers of one kind
 
     @cached_property
     def reach(self) -> np.ndarray:
@@ -65,70 +64,6 @@ class Group:
         first = np.maximum(self.positions + 1 - (layer.window or self.slab.capacity), 0)
         two_way = self._two_way == "all" or (self._two_way == "sliding" and layer.window)
         return first, self.reach if two_way else self.positions
-
-    # Stock ops want a rectangle of slots by tokens. Its gaps repeat a token and are dropped again.
-
-    @cached_property
-    def _cells(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.slots, np.concatenate([np.arange(len(row.tokens)) for row in self.rows])
-
-    @cached_property
-    def _grid(self) -> np.ndarray:
-        slots, places = self._cells
-        height = self.slab.slots if self.slab.layout.recurrent else slots.max() + 1
-        grid = np.zeros((height, places.max() + 1), np.int32)
-        grid[slots, places] = np.arange(len(slots))
-        return grid
-
-    @cached_property
-    def _indices(self) -> tuple[mx.array, mx.array]:
-        slots, places = self._cells
-        there = self._grid + self.tokens.start
-        return mx.array(there), mx.array((slots * there.shape[1] + places).astype(np.int32))
-
-    def spread(self, packed: mx.array) -> mx.array:
-        """From the step's `[tokens, ...]` to this group's `[slots, tokens per slot, ...]`."""
-        return mx.take(packed, self._indices[0], axis=0)
-
-    def gather(self, grid: mx.array) -> mx.array:
-        """From this group's `[slots, tokens per slot, ...]` to its `[tokens, ...]`."""
-        return mx.take(grid.flatten(0, 1), self._indices[1], axis=0)
-
-    def width(self, layer: Layer) -> int:
-        """How many of the layer's columns are in use."""
-        return min(self.slab.columns(layer), int(self.positions.max()) + 1)
-
-    @cached_property
-    def slot_array(self) -> mx.array:
-        return mx.array(self.slots)
-
-    def column_array(self, layer: Layer) -> mx.array:
-        key = ("columns", layer.window)
-        if key not in self._shared:
-            self._shared[key] = mx.array(self.positions % self.slab.columns(layer))
-        return self._shared[key]  # type: ignore[return-value]
-
-    def mask(self, layer: Layer) -> mx.array | str | None:
-        key = ("mask", layer.window)
-        if key not in self._shared:
-            self._shared[key] = self._make_mask(layer)
-        return self._shared[key]
-
-    def _make_mask(self, layer: Layer) -> mx.array | str | None:
-        first, last = self.visible(layer)
-        if len(self.rows) == 1 and not first.any() and np.array_equal(last, self.positions):
-            return "causal" if len(last) > 1 else None
-        written = self.positions[self._grid].max(axis=1, where=self._filled, initial=0)
-        held = latest_positions(written[:, None], self.slab.columns(layer), self.width(layer))
-        keys = mx.array(held)[:, None, None, :]
-        low, high = (mx.array(edge[self._grid])[:, None, :, None] for edge in (first, last))
-        return (keys >= low) & (keys <= high)
-
-    @cached_property
-    def _filled(self) -> np.ndarray:
-        filled = np.zeros(self._grid.shape, bool)
-        filled[self._cells] = True
-        return filled
 
 
 class Step:
@@ -152,6 +87,10 @@ class Step:
             for row in rows
             for i in range(len(row.tokens) - row.logits, len(row.tokens))
         ]
+
+    @cached_property
+    def grids(self) -> list[Grid]:
+        return [Grid(group) for group in self.groups]
 
     def overlaps(self) -> list[tuple[Encoding, slice, slice]]:
         """As `Row.overlaps`, for all rows, with the step's token indices."""

@@ -1,0 +1,142 @@
+import random
+
+import mlx.core as mx
+import pytest
+
+from mlx_weft.engine.job import End
+from mlx_weft.models.plain import PlainRun
+from mlx_weft.options import Sampling
+from mlx_weft.prompt import Prompt
+from tests.engine.rig import PLAIN, Rig, alone, picture, text_prompt, words
+
+FAMILIES = ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4_large"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_requests_that_join_and_leave_at_any_step_answer_as_alone(name):
+    rig = Rig(name, step_tokens=16)
+    work = [
+        (rig.prompt(words(1, 5)), 30),
+        (rig.prompt([words(2, 9), picture(1), words(3, 4)]), 12),
+        (rig.prompt(words(4, 70)), 5),
+        (rig.prompt([picture(2, (96, 64)), words(5, 6), picture(3)]), 9),
+        (rig.prompt(words(6, 1)), 1),
+    ]
+    answers = []
+    for prompt, length in work:
+        answers.append(rig.submit(prompt, length))
+        rig.step(2)
+    rig.finish()
+
+    for answer, (prompt, length) in zip(answers, work, strict=True):
+        assert len(answer.tokens) == length
+        answer.assert_equals(alone(name, prompt, length))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5"])
+def test_a_stream_that_outgrows_its_length_class_goes_on_as_mlx_vlm_does(name):
+    rig = Rig(name)
+    prompt = text_prompt(1, 190)
+    neighbour = rig.submit(text_prompt(2, 20), 80)
+    answer = rig.ask(prompt, 72)
+    assert (neighbour.request.capacity, answer.request.capacity) == (256, 512)
+
+    run = PlainRun(rig.model.module, prompt.tokens, None)
+    logits = mx.concatenate([run.start(), *(run.feed(mx.array([t])) for t in answer.tokens[:-1])])
+    run.close()
+    assert answer.tokens == logits.argmax(axis=1).tolist()
+    best = (logits.max(axis=1) - mx.logsumexp(logits, axis=1)).tolist()
+    assert answer.logprobs == pytest.approx(best, abs=1e-3)
+
+
+def test_parallel_requests_share_their_steps():
+    rig = Rig(PLAIN)
+    for seed in range(8):
+        rig.submit(text_prompt(seed, 10), 20)
+    rig.finish()
+    assert (rig.totals.generated_tokens, rig.totals.steps) == (160, 20)
+
+
+def test_a_stream_gets_a_token_between_any_two_layers_of_a_slow_tower(monkeypatch):
+    rig = Rig(PLAIN)
+    monkeypatch.setattr(rig.loop._pace, "seconds", lambda streams: 0)
+    stream = rig.submit(text_prompt(1, 5), 100)
+    rig.step(2)
+    before = len(stream.tokens)
+    rig.submit(rig.prompt([picture(1), "?"]))
+    rig.run_until(lambda: rig.totals.media_encoded)
+    assert len(stream.tokens) - before > len(rig.model.module.vision_tower.blocks) > 1
+
+
+def test_samplers_that_need_the_last_token_answer_as_alone():
+    rig = Rig(PLAIN)
+    samplings = [
+        Sampling(repetition_penalty=1.5),
+        Sampling(temperature=1.2, seed=3, no_repeat_ngram_size=2),
+        Sampling(),
+    ]
+    answers = []
+    for seed, sampling in enumerate(samplings):
+        answers.append(rig.submit(text_prompt(seed, 12), 15, sampling))
+        rig.step()
+    rig.finish()
+    for seed, (answer, sampling) in enumerate(zip(answers, samplings, strict=True)):
+        answer.assert_equals(alone(PLAIN, text_prompt(seed, 12), 15, sampling))
+
+
+def test_a_stop_token_ends_the_reply_though_the_next_step_is_in_flight():
+    prompt, sampling = text_prompt(1, 12), Sampling(temperature=1.5, seed=1)
+    whole = alone(PLAIN, prompt, 10, sampling).tokens
+    answer = Rig(PLAIN).ask(prompt, 10, sampling, stop_tokens=frozenset([whole[4]]))
+    assert answer.tokens == whole[: whole.index(whole[4]) + 1]
+    assert answer.outcome.reason == "stop"
+
+
+def test_a_gone_client_frees_its_place_within_a_step():
+    rig = Rig(PLAIN, max_num_seqs=1)
+    gone, waiting = rig.submit(text_prompt(1, 5), 1000), rig.submit(text_prompt(2, 5))
+    rig.step(3)
+    rig.batch.cancel([gone.request])
+    rig.step()
+    assert gone.outcome.reason == "cancelled"
+    assert rig.batch.scheduler.running == [waiting.request]
+
+
+def test_media_that_cannot_be_packed_runs_one_at_a_time_beside_batched_text():
+    rig = Rig(PLAIN)
+    expected = [alone(PLAIN, rig.prompt([picture(seed), "?"])) for seed in (1, 2)]
+    rig.model.batching = "text"
+    images = [rig.submit(rig.prompt([picture(seed), "?"])) for seed in (1, 2)]
+    texts = [rig.submit(text_prompt(seed, 9)) for seed in (1, 2)]
+    rig.step()
+    assert rig.batch.scheduler.waiting == [images[1].request]
+    rig.finish()
+    expected += [alone(PLAIN, text_prompt(seed, 9)) for seed in (1, 2)]
+    for answer, other in zip(images + texts, expected, strict=True):
+        answer.assert_equals(other)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=0.3, seed=5)])
+def test_prompt_lookup_changes_no_token(name, sampling):
+    # Prompt and reply are made of three tokens, so there is always a guess, right or wrong.
+    prompts = [Prompt(tuple(random.Random(seed).choices([70, 71, 72], k=60))) for seed in range(3)]
+    sampling = Sampling(**vars(sampling) | {"logit_bias": {70: 30, 71: 30, 72: 30}})
+    rig = Rig(name, draft_tokens=4)
+    answers = [rig.submit(prompt, 50, sampling) for prompt in prompts]
+    rig.finish()
+    for prompt, answer in zip(prompts, answers, strict=True):
+        answer.assert_equals(alone(name, prompt, 50, sampling))
+    assert 0 < rig.totals.accepted_tokens < rig.totals.drafted_tokens
+
+
+def test_an_8_bit_cache_is_smaller_and_stays_close():
+    prompt = text_prompt(1, 40)
+    whole = Rig("llama", "bfloat16", config={"head_dim": 64})
+    small = Rig("llama", "bfloat16", config={"head_dim": 64}, kv_bits=8)
+    assert small.costs.row_bytes(256, 1) < 0.6 * whole.costs.row_bytes(256, 1)
+    forced = Sampling(logit_bias={70: 100})
+    ours, theirs = small.ask(prompt, 20, forced), whole.ask(prompt, 20, forced)
+    assert isinstance(ours.outcome, End)
+    assert ours.logprobs == pytest.approx(theirs.logprobs, abs=0.1)
+    assert ours.logprobs != theirs.logprobs

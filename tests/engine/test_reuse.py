@@ -1,0 +1,124 @@
+import pytest
+
+from mlx_weft.prompt import Prompt
+from tests.engine.rig import HYBRID, PLAIN, SLIDING, Rig, alone, picture, text_prompt, words
+
+each_kind = pytest.mark.parametrize("name", [PLAIN, SLIDING, HYBRID])
+
+
+def cached(answer):
+    return answer.outcome.cached_tokens
+
+
+@each_kind
+def test_images_a_b_a_get_their_own_answers(name):
+    rig = Rig(name)
+    a, b, again = (rig.prompt([words(1, 20), picture(seed), words(2, 20)]) for seed in (1, 2, 1))
+    assert a.tokens == b.tokens
+    answers = [rig.ask(prompt) for prompt in (a, b, again)]
+
+    for answer, prompt in zip(answers, (a, b, a), strict=True):
+        answer.assert_equals(alone(name, prompt))
+    assert answers[0].logprobs != pytest.approx(answers[1].logprobs, abs=1e-3)
+    assert cached(answers[1]) <= b.spans[0].start
+    assert cached(answers[2]) >= a.history_length > a.spans[0].end
+    assert rig.totals.media_encoded == 2
+
+
+@each_kind
+def test_a_new_image_at_the_end_keeps_all_before_it_the_reply_included(name):
+    rig = Rig(name)
+    first = rig.prompt([picture(1), words(1, 30)])
+    history = (*first.tokens, *rig.ask(first).tokens)
+    turn = rig.prompt([picture(2), "?"])
+    for span in turn.spans:
+        span.start, span.end = span.start + len(history), span.end + len(history)
+    second = Prompt(history + turn.tokens, first.spans + turn.spans)
+
+    answer = rig.ask(second)
+    answer.assert_equals(alone(name, second))
+    assert cached(answer) == len(history) - 1
+    assert rig.totals.media_encoded == 2
+
+
+@each_kind
+def test_an_edited_earlier_turn_is_computed_anew_but_its_later_image_is_not(name):
+    rig = Rig(name)
+    chats = [
+        rig.prompt(words(1, 60), words(edit, 10), [picture(1), words(3, 10)]) for edit in (4, 5, 6)
+    ]
+    answers = [rig.ask(chat) for chat in chats]
+    for answer, chat in zip(answers, chats, strict=True):
+        answer.assert_equals(alone(name, chat))
+    assert 32 < cached(answers[2]) < chats[2].spans[0].start
+    assert (rig.totals.media_encoded, rig.totals.media_reused) == (1, 2)
+
+
+@each_kind
+def test_the_answer_is_the_same_after_eviction(name):
+    probe = Rig(name)
+    rig = Rig(name, cache_bytes=int(2.5 * probe.costs.row_bytes(100, 512)))
+    first = rig.ask(rig.prompt([picture(1), words(1, 40)]))
+    for seed in range(6):
+        rig.ask(text_prompt(seed, 90))
+        assert rig.batch.prefixes.nbytes + rig.batch.vision.nbytes <= rig.budget.cache_limit
+    rig.batch.vision.trim(0)
+    again = rig.ask(rig.prompt([picture(1), words(1, 40)]))
+    again.assert_equals(first)
+    assert rig.totals.cache_evictions
+    assert (cached(again), rig.totals.media_encoded) == (0, 2)
+
+
+@each_kind
+def test_the_youngest_request_is_set_aside_and_resumes_with_the_same_answer(name):
+    rig = Rig(name, room=2.3, step_tokens=16)
+    old, young = text_prompt(1, 185), rig.prompt([picture(1), words(1, 10)])
+    answers = [rig.submit(old, 80), rig.submit(young, 120)]
+    rig.run_until(lambda: rig.totals.preemptions or answers[0].outcome)
+    assert rig.batch.scheduler.waiting == [answers[1].request]
+    assert answers[1].tokens
+    rig.finish()
+    answers[0].assert_equals(alone(name, old, 80))
+    answers[1].assert_equals(alone(name, young, 120))
+
+
+@each_kind
+def test_requests_that_arrive_together_compute_their_image_and_prefix_once(name):
+    rig = Rig(name)
+    chats = [rig.prompt([words(1, 50), picture(1), words(2, 20), f"{n}?"]) for n in range(4)]
+    answers = [rig.submit(chat) for chat in chats]
+    rig.finish()
+    for answer, chat in zip(answers, chats, strict=True):
+        answer.assert_equals(alone(name, chat))
+    assert rig.totals.media_encoded == 1
+    assert all(cached(answer) > chats[0].spans[0].end for answer in answers[1:])
+
+
+@each_kind
+def test_the_choices_of_one_request_share_one_prefill(name):
+    rig = Rig(name)
+    prompt = text_prompt(1, 20)
+    answers = [rig.submit(prompt, id="one") for _ in range(3)]
+    rig.finish()
+    assert [cached(answer) for answer in answers] == [0, 19, 19]
+
+
+def test_a_salt_keeps_tenants_apart():
+    rig = Rig(PLAIN)
+    answers = [
+        rig.ask(rig.prompt([picture(1), words(1, 30)]), cache_salt=salt) for salt in ("a", "b", "a")
+    ]
+    assert [cached(answer) > 0 for answer in answers] == [False, False, True]
+    assert rig.totals.media_encoded == 2
+
+
+@each_kind
+def test_a_retry_goes_on_from_the_chunks_that_a_gone_client_finished(name):
+    rig = Rig(name, step_tokens=16)
+    prompt = text_prompt(1, 100)
+    gone = rig.submit(prompt)
+    rig.step(3)
+    rig.batch.cancel([gone.request])
+    retry = rig.ask(prompt)
+    retry.assert_equals(alone(name, prompt))
+    assert cached(retry) == 48
