@@ -20,6 +20,7 @@ from mlx_weft.errors import PromptTooLong
 from mlx_weft.families import Family
 from mlx_weft.models.encoder import Encoding
 from mlx_weft.models.layout import Layer, Layout, Part
+from mlx_weft.models.slab import Slab
 from mlx_weft.prompt import MediaSpan, Prompt
 from mlx_weft.settings import EngineSettings
 from tests.engine.rig import Answer, assemble
@@ -62,7 +63,7 @@ def checksum_model(engine_settings, can_cut, two_way):
     encoder = SimpleNamespace(encode=encode)
     return SimpleNamespace(
         packed=ChecksumPass(), layout=layout, encoder=encoder, family=family,
-        tuned=False, batching="all",
+        slab_kind=Slab, batching="all",
     )  # fmt: skip
 
 

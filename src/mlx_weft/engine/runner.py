@@ -19,7 +19,7 @@ class Runner:
         self._model = model
         self._costs = costs
         self._prefixes = prefixes
-        self.pool = Pool(model.layout, slack=1 + costs.max_draft)
+        self.pool = Pool(model.layout, 1 + costs.max_draft, model.slab_kind)
         self._seats: dict[Request, Seat] = {}
         self._plain: dict[Request, PlainRun] = {}
 

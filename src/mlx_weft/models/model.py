@@ -13,6 +13,7 @@ from mlx_weft.models import attention
 from mlx_weft.models.encoder import Encoder
 from mlx_weft.models.layout import CannotPack, Layer, Layout, Part
 from mlx_weft.models.packed import PackedPass
+from mlx_weft.models.slab import Slab
 from mlx_weft.settings import EngineSettings
 from mlx_weft.status import Batching
 
@@ -35,6 +36,7 @@ class Model:
         self.module = module
         self.family = family
         self.tuned = attend is not None
+        self.slab_kind: type[Slab] = Slab
         self.encoder = Encoder(module, family.splits_into_tiles)
         self.packed: PackedPass | None = None
         self.obstacle = ""

@@ -53,7 +53,7 @@ class PlainRun:
         for _ in generate_step(
             tokens,
             self._module,
-            mask=None,
+            mask=mx.ones_like(tokens) if self._inputs else None,
             max_tokens=1 << 30,
             prefill_step_size=_PREFILL_CHUNK,
             logits_processors=[exchange],

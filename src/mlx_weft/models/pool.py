@@ -33,8 +33,9 @@ class Seat:
 
 
 class Pool:
-    def __init__(self, layout: Layout, slack: int) -> None:
+    def __init__(self, layout: Layout, slack: int, kind: type[Slab] = Slab) -> None:
         self.layout = layout
+        self._kind = kind
         self._slack = slack  # the most tokens that a seated sequence brings to one step
         self._classes: dict[int, list[Seat]] = {}
 
@@ -46,7 +47,7 @@ class Pool:
 
     def open(self, capacity: int, chunk: int) -> Seat:
         """A slab for one sequence that brings at most `chunk` tokens to a step."""
-        return Seat(Slab(self.layout, 1, capacity, chunk))
+        return Seat(self._kind(self.layout, 1, capacity, chunk))
 
     def restore(self, snapshot: Seat, length: int, capacity: int, chunk: int) -> Seat:
         """As `open`, with the first `length` tokens of `snapshot` already in it."""
@@ -108,7 +109,7 @@ class Pool:
         if self.spare_bytes + spare > spare_limit:
             slots = needed
         if not seats:
-            return Slab(self.layout, slots, capacity, self._slack)
+            return self._kind(self.layout, slots, capacity, self._slack)
         self._resize(seats, slots)
         return seats[0].slab
 
