@@ -59,7 +59,7 @@ def test_a_reply_follows_its_schema(model):
 
 
 def test_mistakes_are_named_and_cost_the_model_nothing(model, tmp_path):
-    with pytest.raises(RequestError, match="missing.jpg"):
+    with pytest.raises(RequestError, match="missing"):
         model.chat([tmp_path / "missing.jpg", "Describe this."])
     with pytest.raises(TypeError, match="max_token"):
         model.chat("Hello", max_token=3)

@@ -36,7 +36,7 @@ class Endpoint:
             elif pause := next(pauses, None):
                 await asyncio.sleep(pause)
             else:
-                raise JobError(f"{outcome.body['error']['message']} {RESUME}")
+                raise JobError(f"{outcome.body['error']['message'].rstrip('.')}. {RESUME}")
 
     async def _post(self, route: str, content: bytes) -> Outcome:
         try:

@@ -90,9 +90,7 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
             found = sorted(_visible_files(path))
             yield from filter(kind_of, found)
             if others := [file for file in found if not kind_of(file)]:
-                log.info(
-                    "Left out %d files that are not media, such as %s.", len(others), others[0]
-                )
+                log.info("Left out as not media: %d, such as %s.", len(others), others[0])
         elif os.path.exists(path):
             yield path
         else:
