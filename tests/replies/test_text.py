@@ -51,12 +51,14 @@ def test_a_sentencepiece_reply_keeps_its_spaces_and_its_fallback_bytes():
     assert model.says(tokens, RawText("a"), prompt="a").text == " Dvořák wrote"
 
 
-def test_a_tokenizer_that_no_grammar_can_follow_still_serves_plain_replies():
-    tokenizer = Tokenizer(models.WordLevel({"a": 0, "word": 1}, "a"))
+@pytest.mark.parametrize("decoder", [None, decoders.ByteLevel()])
+def test_a_tokenizer_that_no_grammar_can_follow_still_serves_plain_replies(decoder):
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "word": 1, "x" * 2000: 2}, "a"))
+    tokenizer.decoder = decoder
     tokenizer.add_special_tokens([END])
     model = ScriptedModel(tokenizer=tokenizer)
 
-    assert model.says([1, 1]).text == "word word"
+    assert model.says([1, 1]).text == tokenizer.decode([1, 1])
     with pytest.raises(RequestError, match="tokenizer"):
         model.start(format=Format("json_object"))
 

@@ -35,7 +35,10 @@ class Grammars:
             self._tokenizer = LLTokenizer(
                 source.to_str(), size, sorted(vocabulary.end_tokens) or None
             )
-        except ValueError as error:
+        except BaseException as error:
+            # A very long token makes it panic, and that exception's class cannot be imported.
+            if type(error).__name__ not in ("ValueError", "PanicException"):
+                raise
             self._problem = f"llguidance cannot read this model's tokenizer ({error})."
 
     def compile(self, form: Format | None, shape: Shape) -> LLMatcher | None:
