@@ -199,6 +199,13 @@ def test_an_old_call_is_shown_in_the_form_that_the_template_wants(edited):
         prompter.build(ask("forbidden"))
 
 
+def test_words_beside_a_call_and_a_result_whose_call_was_cut_off_are_kept(edited):
+    prompter = prompter_for(edited("qwen2", STRICT.replace("raise_exception('Turns!')", "''")))
+    calling = turn("assistant", "Let me look.", tool_calls=(CALL,))
+    text = text_of(prompter, chat(turn("tool", "Snow"), calling, turn("tool", "Rain")))
+    assert text.startswith("[user]Result of tool:\nSnow[assistant]Let me look.[call ")
+
+
 def test_an_old_call_with_broken_arguments_does_not_end_the_chat():
     broken = turn("assistant", tool_calls=(ToolCall("1", "weather", '{"city": "Os'),))
     assert "Os" in text_of(shared("qwen3"), chat(turn("user", "Go"), broken, turn("tool", "?")))

@@ -93,7 +93,7 @@ def _edges(owner: Any) -> dict[str, int]:
     if _counts_pixels(owner):
         return {"shortest_edge": owner.min_pixels, "longest_edge": owner.max_pixels}
     size = owner.size if hasattr(owner.size, "get") else {}
-    return {edge: size.get(edge) for edge in ("shortest_edge", "longest_edge") if size.get(edge)}
+    return {edge: size[edge] for edge in ("shortest_edge", "longest_edge") if size.get(edge)}
 
 
 def _counts_pixels(owner: Any) -> bool:

@@ -22,13 +22,17 @@ def fit(conversation: Conversation, traits: Traits) -> list[Message]:
     messages = _named_results(messages)
     if conversation.tools and conversation.tool_choice != "none" and not traits.tools:
         messages = _with_instruction(messages, _tools_in_words(conversation))
-    if not traits.calls:
-        messages = _calls_in_words(messages)
-    elif not traits.media_in_results:
-        messages = list(_media_after_results(messages))
     messages = _system_first(messages, traits)
+    messages = list(_native_calls(messages, traits)) if traits.calls else _calls_in_words(messages)
+    if not traits.media_in_results:
+        messages = list(_media_after_results(messages))
     if not traits.repeated_roles:
-        messages = _alternating(messages, traits)
+        # An empty reply is kept only to be continued: such templates refuse it.
+        kept = messages[-1] if conversation.continue_final_message else None
+        said = (
+            m for m in messages if m.parts or m.tool_calls or m.role != "assistant" or m is kept
+        )
+        messages = _alternating(list(said), traits)
     return messages
 
 
@@ -81,6 +85,22 @@ def _with_instruction(messages: list[Message], text: str) -> list[Message]:
     return [instruction, *messages]
 
 
+def _native_calls(messages: list[Message], traits: Traits) -> Iterator[Message]:
+    """Clients cut their history anywhere, and templates expect a question, a call and a result."""
+    asked = called = False
+    for message in messages:
+        if message.role == "tool" and not called:
+            (message,) = _calls_in_words([message])
+        if message.tool_calls and not asked:
+            yield Message("user")
+        if message.tool_calls and message.parts and not traits.text_with_calls:
+            yield replace(message, tool_calls=())
+            message = replace(message, parts=(), reasoning=None)
+        yield message
+        asked |= message.role != "system"
+        called = bool(message.tool_calls) or message.role == "tool"
+
+
 def _calls_in_words(messages: list[Message]) -> list[Message]:
     worded = []
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
@@ -130,6 +150,7 @@ def _alternating(messages: list[Message], traits: Traits) -> list[Message]:
     for message in messages:
         before = runs[-1][0].role if runs else "system"
         repeats = message.role == before and before in ("user", "assistant")
+        repeats &= traits.text_with_calls or not message.tool_calls
         stranded = (before, message.role) == ("tool", "user") and not traits.user_after_result
         if repeats or stranded:
             runs[-1].append(message)

@@ -100,7 +100,7 @@ class Recordings:
     def _sampling(self, chat: Conversation, settings: Mapping[str, Any]) -> tuple[float, int]:
         """Frames a second, and the most frames."""
         limit = self._limits.max_video_frames
-        fps, frames = (1, 64) if self._as_frames else (2, 128)
+        fps, frames = (1.0, 64) if self._as_frames else (2.0, 128)
         fps = settings.get("fps", fps) if chat.video_fps is None else chat.video_fps
         frames = settings.get("max_frames", min(frames, limit))
         frames = frames if chat.video_max_frames is None else chat.video_max_frames

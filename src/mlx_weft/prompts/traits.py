@@ -18,6 +18,7 @@ class Traits:
     repeated_roles: bool
     tools: bool
     calls: bool  # old tool calls and their results
+    text_with_calls: bool
     parsed_arguments: bool
     long_call_ids: bool
     media_in_results: bool
@@ -30,8 +31,8 @@ def find_traits(template: Template, modalities: Collection[Modality]) -> Traits:
     markers = {kind: marker for kind in modalities if (marker := _marker(template, kind))}
     parsed = shows(_exchange(template, {"Zq4": 1}))
     arguments = {"Zq4": 1} if parsed else '{"Zq4": 1}'
-    *called, result = exchange = _exchange(template, arguments)
-    pictured = [*called, result | {"content": [text_part("Zq2"), {"type": "image"}]}]
+    user, call, result = exchange = _exchange(template, arguments)
+    pictured = [user, call, result | {"content": [text_part("Zq2"), {"type": "image"}]}]
     schema = {"name": "Zq5", "description": "", "parameters": {"type": "object", "properties": {}}}
     tools = [{"type": "function", "function": schema}]
     opening = attempt(sample("user"), add_generation_prompt=True)
@@ -39,10 +40,11 @@ def find_traits(template: Template, modalities: Collection[Modality]) -> Traits:
         markers=markers,
         takes_parts=shows([{"role": "user", "content": [text_part("Zq0"), text_part("Zq1")]}]),
         system=shows(sample("system", "user")),
-        late_system=shows(sample("system", "user", "system", "user")),
+        late_system=shows(sample("system", "user", "assistant", "system", "user")),
         repeated_roles=shows(sample("assistant", "user", "user")),
         tools="Zq5" in attempt(sample("user"), tools=tools),
         calls=shows(exchange),
+        text_with_calls=shows([user, call | sample("user", "assistant")[1], result]),
         parsed_arguments=parsed,
         long_call_ids=shows(_exchange(template, arguments, "call_of_any_length")),
         media_in_results="image" in markers and markers["image"] in attempt(pictured),

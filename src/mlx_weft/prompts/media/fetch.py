@@ -64,7 +64,11 @@ def _follow(pool: httpcore.ConnectionPool, url: httpx.URL, max_bytes: int) -> by
         if url.scheme not in ("http", "https") or not url.host:
             raise RequestError("The URL, or a redirect from it, is not a valid http(s) URL.")
         # No compression is offered, so a small body cannot grow into a large one.
-        asking = {b"Host": url.netloc, b"User-Agent": b"mlx-weft", b"Accept-Encoding": b"identity"}
+        asking = [
+            (b"Host", url.netloc),
+            (b"User-Agent", b"mlx-weft"),
+            (b"Accept-Encoding", b"identity"),
+        ]
         with pool.stream("GET", str(url), headers=asking) as response:
             headers = httpx.Headers(response.headers)
             if response.status in _REDIRECTS and "location" in headers:
