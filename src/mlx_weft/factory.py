@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from mlx_weft.checkpoint import Checkpoint, find_checkpoint
 from mlx_weft.engine import Engine, SharedMemory, device_memory
 from mlx_weft.errors import ModelError, WeftError
+from mlx_weft.families import FAMILIES
 from mlx_weft.instance import Instance
 from mlx_weft.models.loading import check_loadable, load_module
 from mlx_weft.models.model import Model
@@ -16,7 +18,7 @@ from mlx_weft.prompts import Prompter
 from mlx_weft.replies import check_settings
 from mlx_weft.settings import MIB, ModelSettings
 from mlx_weft.status import Batching, ModelInfo
-from mlx_weft.trial import Finding, Trial, batching_for, describe, known_obstacles
+from mlx_weft.trial import Finding, Trial, batching_for, describe, known_obstacles, unkept_window
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +55,8 @@ class Factory:
         return Engine(self.load, self._settings.engine, memory)
 
     def build(self, memory: SharedMemory | None = None) -> Instance:
-        checkpoint, settings = self.checkpoint, self._settings
         engine = self.start_engine(memory)
+        checkpoint, settings = self.checkpoint, self._settings
         info = ModelInfo(
             checkpoint.model_type,
             checkpoint.modalities,
@@ -70,6 +72,8 @@ class Factory:
         takes = ", ".join(["text", *sorted(info.modalities)])
         log.info("Loaded %s (%s: %s).", settings.model, info.family, takes)
         log.info("Kernels: %s. Batching: %s.", info.kernels, SERVED[info.batching])
+        if info.family not in FAMILIES:
+            log.info("Weft's tests do not cover this family. It answers as it does in mlx-vlm.")
         return instance
 
     def load(self) -> Model:
@@ -85,6 +89,9 @@ class Factory:
                 self.findings = Trial(model, checkpoint, self.prompter).run(self._thorough)
             else:
                 self.findings = known_obstacles(model, checkpoint)
+            if window := unkept_window(model, checkpoint):
+                log.warning("mlx-vlm omits this family's sliding window: context is %d.", window)
+                self.checkpoint = replace(checkpoint, context_length=window)
         model.batching = batching_for(self.findings)
         if obstacle := next((found.obstacle for found in self.findings if found.obstacle), None):
             if settings.continuous_batching:

@@ -39,6 +39,8 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
         "gemma3": Family(two_way_media="all", context_length=131072, processor="Gemma3Processor"),
         "gemma3_text": Family(context_length=32768),
         "gemma4": GEMMA4,
+        "gemma4_text": Family(),
+        "gemma4_unified": GEMMA4,
         "glm_ocr": Family(),
         "idefics3": replace(
             IDEFICS, task_tokens=r"<loc_\d+>|<loc_|<(formula|code|chart|otsl|doctag)>"
@@ -56,6 +58,8 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
         "qwen3": Family(),
         "qwen3_5": QWEN,
         "qwen3_5_moe": QWEN,
+        "qwen3_5_text": Family(),
+        "qwen3_moe": Family(),
         "qwen3_vl": QWEN,
         "qwen3_vl_moe": QWEN,
         "smolvlm": replace(IDEFICS, takes_video=True, video_as_frames=True),

@@ -67,6 +67,19 @@ def _rope_switch(checkpoint: Checkpoint) -> int | None:
     return (text | rope).get("original_max_position_embeddings") if "long_factor" in rope else None
 
 
+def unkept_window(model: Model, checkpoint: Checkpoint) -> int | None:
+    """A sliding window that the config asks for and mlx-vlm's caches do not have.
+
+    Up to that length the answers are right, so a short check cannot see the fault.
+    """
+    text = text_config(checkpoint.config)
+    window, kinds = text.get("sliding_window"), text.get("layer_types") or ["sliding_attention"]
+    slides = text.get("use_sliding_window", True) and "sliding_attention" in kinds
+    if slides and isinstance(window, int) and 0 < window < checkpoint.context_length:
+        return None if selfcheck.keeps_a_window(model) else window
+    return None
+
+
 class Trial:
     """Runs on the engine's thread. A fault of the plain path is raised: nothing could serve."""
 

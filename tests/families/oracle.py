@@ -91,7 +91,10 @@ def _processor(folder, tokenizer):
 
     config = json.loads((folder / "processor_config.json").read_text())
     name = config.pop("processor_class").replace("SmolVLM", "Idefics3")
-    if name == "Lfm2VlProcessor":  # it needs torchvision, as all video processors do
+    if name in (
+        "Lfm2VlProcessor",
+        "Gemma4UnifiedProcessor",
+    ):  # they need torchvision, as video does
         return None
     kind = _pixtral() if name == "PixtralProcessor" else getattr(transformers, name)
     lenient = type(name, (kind,), {"check_argument_for_proper_class": lambda *_: None})

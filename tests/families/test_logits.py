@@ -24,5 +24,4 @@ def test_a_family_gives_the_logits_of_transformers_alone_and_in_a_batch(name):
     oracle = Oracle(folder, driver.factory.prompter)
     for conversation, answer in zip(conversations * 2, batched + alone, strict=True):
         expected = oracle.logprobs(conversation, answer.prompt, answer.tokens)
-        print(name, len(answer.prompt.tokens), np.abs(answer.logprobs - expected).max())
         np.testing.assert_allclose(answer.logprobs, expected, atol=1e-3, rtol=0)

@@ -55,6 +55,11 @@ def scan_towers(model: Model) -> None:
         raise NotFinite
 
 
+def keeps_a_window(model: Model) -> bool:
+    caches = make_prompt_cache(model.module.language_model)
+    return any(hasattr(part, "max_size") for c in caches for part in getattr(c, "caches", [c]))
+
+
 def encode_spans(model: Model, prompt: Prompt) -> list[tuple[int, Encoding]]:
     return [
         (span.start, model.encoder.encode(prompt.tokens[span.start : span.end], span.process()))

@@ -7,7 +7,6 @@ from tests.support.tiny import dialects
 from tests.support.tiny.dialects import Dialect
 from tests.support.tiny.table import (
     CLIP,
-    EXPERTS,
     GLM_OCR,
     HALVES,
     LLAVA,
@@ -158,5 +157,4 @@ OTHERS = {
     "mamba": Tiny("mamba", dialects.CHATML, dict(state_size=8)),
     "mistral": text("mistral", sliding_window=None),
     "phi3": text("phi3", **LONGROPE, original_max_position_embeddings=1024),
-    "qwen3_moe": text("qwen3_moe", **EXPERTS),
 }

@@ -163,6 +163,21 @@ GEMMA4_LARGE = changed(
     vision=dict(standardize=True, use_clipped_linears=False),
     top=dict(audio_config=None),
 )
+# As the 12B model is: no towers. Here an image is longer than the window.
+GEMMA4_UNIFIED = Tiny(
+    "gemma4_unified",
+    dialects.GEMMA4,
+    SLIDING | dict(global_head_dim=32, attention_k_eq_v=True, num_global_key_value_heads=1),
+    dict(patch_size=4, pooling_kernel_size=2, mm_embed_dim=32, output_proj_dims=32),
+    GEMMA4.top | dict(audio_config={"audio_embed_dim": 640}),
+    dict(
+        processor_class="Gemma4UnifiedProcessor",
+        image_seq_length=70,
+        image_processor=dict(image_processor_type="Gemma4UnifiedImageProcessor") | GEMMA4_PATCHES,
+        video_processor=dict(video_processor_type="Gemma4UnifiedVideoProcessor") | GEMMA4_PATCHES,
+        feature_extractor=dict(feature_extractor_type="Gemma4UnifiedAudioFeatureExtractor"),
+    ),
+)
 
 LLAVA = Tiny(
     "llava",
@@ -269,6 +284,9 @@ TINY = {
     "llama": Tiny("llama", dialects.CHATML, LLAMA3_ROPE),
     "qwen2": Tiny("qwen2", dialects.CHATML, rope()),
     "qwen3": Tiny("qwen3", dialects.CHATML, rope()),
+    "qwen3_moe": Tiny("qwen3_moe", dialects.CHATML, rope() | EXPERTS),
+    "qwen3_5_text": Tiny("qwen3_5_text", dialects.CHATML, DELTA),
+    "gemma4_text": Tiny("gemma4_text", dialects.GEMMA4, GEMMA4.text),
     "gemma3_text": Tiny("gemma3_text", dialects.GEMMA3, GEMMA3_TEXT),
     "idefics3": IDEFICS3,
     "granite_docling": changed(IDEFICS3, top=dict(tie_word_embeddings=True)),
@@ -284,6 +302,7 @@ TINY = {
     "gemma3": GEMMA3,
     "gemma4": GEMMA4,
     "gemma4_large": GEMMA4_LARGE,
+    "gemma4_unified": GEMMA4_UNIFIED,
     "llava": LLAVA,
     "mistral3": MISTRAL3,
     "mistral_small": replace(MISTRAL3, text=MISTRAL_TEXT),

@@ -13,6 +13,7 @@ def quirks_of(config: Config, weight_names: Iterable[str]) -> Quirks:
         "gemma3": gemma.Gemma3,
         "gemma3_text": gemma.Gemma3,
         "gemma4": gemma.Gemma4,
+        "gemma4_text": gemma.Gemma4Text,
         "gemma4_unified": gemma.Gemma4,
         "lfm2_vl": others.Lfm2,
         "mistral3": mistral.Mistral3,
@@ -23,6 +24,7 @@ def quirks_of(config: Config, weight_names: Iterable[str]) -> Quirks:
         "qwen2_vl": qwen.Qwen2,
         "qwen3_5": qwen.Qwen3,
         "qwen3_5_moe": qwen.Qwen3,
+        "qwen3_5_text": qwen.Qwen3,
         "qwen3_vl": qwen.Qwen3,
         "qwen3_vl_moe": qwen.Qwen3Experts,
     }

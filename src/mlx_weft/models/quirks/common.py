@@ -27,6 +27,8 @@ class Quirks:
         self._settle_tying(has_head=any("lm_head." in name for name in weight_names))
         for part in (self.text, self.config.get("vision_config") or {}):
             spell_out_rope(part, part.get("rope_parameters") or {})
+        if "num_local_experts" in self.text:
+            self.text.setdefault("num_experts", self.text["num_local_experts"])
         self.fix_config()
 
     def fix_config(self) -> None:

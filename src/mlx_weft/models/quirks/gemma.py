@@ -1,5 +1,7 @@
 """The Gemma families."""
 
+from typing import Any
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -21,7 +23,29 @@ class Gemma3(Quirks):
             text["mm_tokens_per_image"] = self.config["mm_tokens_per_image"]
 
 
+class Gemma4Text(Quirks):
+    def fix_module(self, module: nn.Module) -> None:
+        for layer in module.language_model.layers:
+            if not layer.self_attn.has_kv:
+                extend(layer.self_attn, _Borrowing)
+
+
+class _Borrowing(nn.Module):
+    """A layer that reads an earlier one's keys must not store them again in a packed step."""
+
+    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None, **more: Any) -> Any:
+        if cache is not None:
+            cache.update_and_fetch = lambda keys, values: (keys, values)
+        return super().__call__(x, mask, cache, **more)
+
+
 class Gemma4(Quirks):
+    def fix_config(self) -> None:
+        vision = self.config.get("vision_config") or {}
+        if vision.keys() >= {"patch_size", "pooling_kernel_size"}:
+            size = vision["patch_size"] * vision["pooling_kernel_size"]
+            vision.setdefault("model_patch_size", size)
+
     def fix_module(self, module: nn.Module) -> None:
         if self.text.get("use_bidirectional_attention") == "vision":
             extend(module.language_model.model, _TwoWayInWindow)

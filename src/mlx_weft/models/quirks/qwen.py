@@ -20,10 +20,6 @@ class Qwen2(Qwen3):
 
 
 class Qwen3Experts(Qwen3):
-    def fix_config(self) -> None:
-        super().fix_config()
-        self.text.setdefault("num_experts", self.text.get("num_local_experts"))
-
     def fix_weights(self, weights: Weights) -> Weights:
         """Transformers 5 saves the experts transposed from how they were published."""
         for name in [name for name in weights if name.endswith(".experts.gate_up_proj")]:
