@@ -10,8 +10,10 @@ from mlx_weft.errors import RequestError
 from mlx_weft.server.access import RateLimit
 from mlx_weft.server.body import JsonGauge
 from mlx_weft.server.failures import Failure
+from mlx_weft.settings import MIB
 from tests.server.clients import HI, anthropic_client, http_client, openai_client, raw_post
-from tests.server.scripted import scripted_server
+from tests.server.scripted import SILENCE, scripted_server
+from tests.support.serving import eventually
 
 CHAT = "/v1/chat/completions"
 OPEN = {"/health", "/metrics", "/get_load"}
@@ -94,6 +96,18 @@ def test_a_body_past_the_limit_is_refused_before_it_is_read():
         unannounced = http.post(CHAT, content=iter([b" " * 600] * 2))
         assert unannounced.status_code == 413
         assert "--max-body-mb" in unannounced.text
+
+
+def test_large_bodies_share_a_bound_that_never_keeps_a_small_request_out():
+    large = {"messages": [{"role": "user", "content": "x" * 2 * MIB}]}
+    with scripted_server(max_body_bytes=2 * MIB + 100) as server, http_client(server.url) as http:
+        server.model.before = SILENCE
+        with raw_post(server.url, CHAT, large), raw_post(server.url, CHAT, large):
+            eventually(lambda: server.model.open_requests == 2)
+            server.model.before = None
+            assert http.post(CHAT, json=large).status_code == 429
+            assert http.post(CHAT, json={"messages": HI * 100}).status_code == 200
+        eventually(lambda: http.post(CHAT, json=large).status_code == 200)
 
 
 @pytest.mark.parametrize(

@@ -220,6 +220,11 @@ def test_each_protocols_switch_turns_thinking_off(send, model, path, fields):
             {"guided_regex": "a", "response_format": {"type": "json_object"}},
             "response_format",
         ),
+        (
+            CHAT,
+            {"messages": saying({"type": "video", "video": URL, "fps": 1})},
+            "messages[0].content[0]",
+        ),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"echo": True, "logprobs": 1}, "echo"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools"),

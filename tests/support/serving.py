@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,11 +30,13 @@ class RunningServer:
 
 
 @contextmanager
-def running_server(*args: object, env: Mapping[str, str] | None = None) -> Iterator[RunningServer]:
+def running_server(
+    *args: object, env: Mapping[str, str] | None = None, weft: Sequence[str] = WEFT
+) -> Iterator[RunningServer]:
     """`args` follow `weft serve`. The port is a free one unless they name it."""
     port = () if "--port" in args else ("--port", "0")
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        command = [*WEFT, "serve", *map(str, args), *port]
+        command = [*weft, "serve", *map(str, args), *port]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         server = RunningServer(process, Path(log.name))
 

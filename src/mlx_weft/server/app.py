@@ -39,7 +39,7 @@ def build_app(service: Service) -> FastAPI:
             allow_private_network=True,
             expose_headers=["retry-after", "x-request-id", "x-ignored-fields"],
         )
-    app.add_middleware(Observer, metrics=service.metrics)
+    app.add_middleware(Observer, service=service)
     return app
 
 

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from mlx_weft.errors import RequestError
 from mlx_weft.server.failures import GONE, Failure
 from mlx_weft.server.protocols.schema import Body
+from mlx_weft.server.service import Service
 from mlx_weft.server.settings import ServerSettings
 from mlx_weft.settings import MIB
 
@@ -22,7 +23,7 @@ _LONE_SURROGATE = re.compile(rb"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-
 
 
 async def read_body(request: Request, schema: type[B]) -> B:
-    raw = await _receive(request, request.app.state.service.settings)
+    raw = await _receive(request, Service.of(request))
     if len(raw) < MIB:
         body = schema.parse(_decode(raw))
     else:
@@ -31,7 +32,8 @@ async def read_body(request: Request, schema: type[B]) -> B:
     return body
 
 
-async def _receive(request: Request, settings: ServerSettings) -> bytearray:
+async def _receive(request: Request, service: Service) -> bytearray:
+    settings = service.settings
     _check_size(int(request.headers.get("content-length", 0)), settings)
     raw, gauge = bytearray(), JsonGauge(settings.max_json_depth, settings.max_json_values)
     while True:
@@ -45,6 +47,7 @@ async def _receive(request: Request, settings: ServerSettings) -> bytearray:
             raise Failure(GONE, "client_gone", "The client left before its request was read.")
         chunk = message.get("body", b"")
         _check_size(len(raw) + len(chunk), settings)
+        service.uploads.hold(request.state.record, len(chunk))
         gauge.feed(chunk)
         raw += chunk
         if not message.get("more_body"):

@@ -80,6 +80,7 @@ class Exchange(Response):
                 while self._sources:  # they are let go, since they hold the media as it was sent
                     reply = await instance.generate(self._sources.pop(0), self._options, writer.id)
                     replies.append(open_replies.enter_context(closing(reply)))
+                self._service.uploads.release(record)
 
                 opening = writer.open(replies[0].prompt_tokens)
                 if record.stream:

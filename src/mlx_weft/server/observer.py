@@ -5,8 +5,9 @@ from http import HTTPMethod
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mlx_weft.server.metrics.requests import RequestMetrics, route_of
+from mlx_weft.server.metrics.requests import route_of
 from mlx_weft.server.record import Record
+from mlx_weft.server.service import Service
 
 log = logging.getLogger("mlx_weft.server")
 
@@ -14,9 +15,10 @@ log = logging.getLogger("mlx_weft.server")
 class Observer:
     """ASGI middleware."""
 
-    def __init__(self, app: ASGIApp, metrics: RequestMetrics) -> None:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
-        self._metrics = metrics
+        self._metrics = service.metrics
+        self._uploads = service.uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = Record(scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER")
@@ -35,6 +37,7 @@ class Observer:
             record.status = 500
             raise
         finally:
+            self._uploads.release(record)
             route = route_of(scope)
             self._metrics.count(record, route)
             polled = record.method == "GET" and (record.status < 400 or route == "/health")

@@ -7,7 +7,7 @@ from mlx_weft.events import Usage
 from mlx_weft.server.failures import GONE
 
 
-@dataclass
+@dataclass(eq=False)
 class Record:
     """It holds no text of the prompt or the reply, and no error message, which may quote them."""
 

@@ -8,6 +8,7 @@ from mlx_weft.registry import Registry
 from mlx_weft.server.metrics.requests import RequestMetrics
 from mlx_weft.server.protocols.responses.store import ResponseStore
 from mlx_weft.server.settings import ServerSettings
+from mlx_weft.server.uploads import Uploads
 from mlx_weft.server.warm import WarmPrompts
 
 
@@ -16,6 +17,7 @@ class Service:
         self.registry = registry
         self.settings = settings
         self.metrics = RequestMetrics()
+        self.uploads = Uploads(2 * settings.max_body_bytes)
         self.responses = ResponseStore()
         self.warm = WarmPrompts(settings.warm_prompts).prefill
         self.started_at = time.time()

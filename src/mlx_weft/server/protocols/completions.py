@@ -18,6 +18,8 @@ from mlx_weft.server.protocols.writer import Json, logprob_of
 
 
 class CompletionRequest(Generation):
+    unsupported = {**Generation.unsupported, "add_special_tokens": (True,)}
+
     prompt: str | Items[StrictInt] | Items[str | Items[StrictInt]]
     max_tokens: int | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)

@@ -48,7 +48,7 @@ UNSUPPORTED: Mapping[str, tuple[Any, ...]] = MappingProxyType(
         "return_hidden_states": (False,),
         "return_token_ids": (False,),
         "separate_reasoning": (True,),
-        "add_special_tokens": (),
+        "add_special_tokens": (False,),
         "chat_template": (),
         "documents": (),
         "media_io_kwargs": (),

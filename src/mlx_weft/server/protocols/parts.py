@@ -7,6 +7,14 @@ from pydantic import AliasChoices, Field, model_validator
 from mlx_weft.conversation import Media, Part, Text
 from mlx_weft.server.protocols.schema import Items, Shape
 
+_UNSUPPORTED = (
+    ("file_id", "Weft keeps no uploads: send the file's data"),
+    ("min_pixels", "Put it in `mm_processor_kwargs`"),
+    ("max_pixels", "Put it in `mm_processor_kwargs`"),
+    ("fps", "Use the request's `video_fps`"),
+    ("max_frames", "Use the request's `video_max_frames`"),
+)
+
 
 def _spelled(*names: str) -> Any:
     return Field(validation_alias=AliasChoices(*names))
@@ -23,9 +31,10 @@ class TextPart(Shape):
 class _Inline(Shape):
     @model_validator(mode="before")
     @classmethod
-    def _refuse_uploads(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("file_id"):
-            raise ValueError("Weft keeps no uploaded files. Send the data in place of `file_id`")
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        for name, fix in _UNSUPPORTED:
+            if isinstance(data, dict) and data.get(name):
+                raise ValueError(f"`{name}` is not supported in a part. {fix}")
         return data
 
 

@@ -18,6 +18,7 @@ router = APIRouter()
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)
 async def health(request: Request) -> Response:
     registry = Service.of(request).registry
     problem, summary, models = registry.problem(), Summary(registry), registry.describe()
