@@ -46,6 +46,8 @@ $(BIN)/pip:
 	$(BIN)/pip install --editable .
 	touch $@
 
+# Byte-compiling all of torch and the rest takes minutes. Python compiles what the tests import.
+unexport PYTHONDONTWRITEBYTECODE
 .venv/.develop: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --no-compile --editable '.[dev]'
 	touch $@ .venv/.serve
