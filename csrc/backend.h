@@ -26,9 +26,9 @@ class Backend {
   mx::array mlp(const mx::array& x, Shared<PackedMlp> mlp) const;
   mx::array encoder_layer(const mx::array& x, Shared<PackedLayer> layer) const;
 
-  // These two write into `slabs`, which holds keys and values [slots, heads, columns, size] in
-  // turn: for each slab, and in a stack for each of its layers. MLX knows nothing of the writes,
-  // so the caller must queue the result before anything else is done with a slab.
+  // These two write into `slabs`: for each slab, and in a stack for each of its layers, the keys
+  // and then the values. Each is one array [slots, heads, columns, size], or three if quantized.
+  // MLX knows nothing of the writes, so the caller must queue the result at once.
   mx::array attend(const mx::array& queries, const Optional& keys, const Optional& values,
                    const Arrays& slabs, std::vector<Seat> seats, float scale,
                    const Optional& sinks) const;

@@ -83,12 +83,26 @@ struct Heads {
   const float* sinks = nullptr;  // for each query head, the score of a key that has no value
 };
 
-// The keys or the values of one sequence. Position p lives in column p % capacity.
-struct Store {
-  Rows columns;
+// Numbers for each head and column of one sequence.
+struct Columns {
+  Rows first_head;
   size_t head_stride;  // in numbers
 
-  Rows head(int index) const { return columns.from(0, index * head_stride); }
+  Rows at(int head, int column) const { return first_head.from(column, head * head_stride); }
+};
+
+// The keys or the values of one sequence. Position p lives in column p % capacity.
+struct Store {
+  Columns numbers;
+  // With a group, `numbers` holds bytes, four to a float32, and each group of them has a scale
+  // and an offset, as in MLX's 8-bit quantization.
+  int group = 0;
+  Columns scales = {}, offsets = {};
+
+  Type type() const { return (group ? scales : numbers).first_head.type; }
+  bool is(const Store& other) const {
+    return numbers.first_head.data == other.numbers.first_head.data;
+  }
 };
 
 // A token, and the positions first..last that it attends to.
@@ -116,6 +130,8 @@ struct Kernels {
   void (*linear)(Pool&, Rows x, int rows, const Matrix&, Rows out);
   void (*norm)(Pool&, Rows x, int rows, const Norm&, Rows out);
   void (*mlp)(Pool&, Rows x, int rows, const Mlp&, Rows out);
+  // Writes each token's keys and values, a row of all heads, into its column.
+  void (*remember)(Pool&, Rows keys, Rows values, std::span<const Token>, const Heads&);
   void (*attend)(Pool&, Rows queries, std::span<const Token>, const Heads&, Rows out);
   // One sequence, in which every row sees every other.
   void (*encoder_layer)(Pool&, Rows x, int rows, const Layer&, Rows out);

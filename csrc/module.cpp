@@ -3,10 +3,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "backend.h"
+#include "lanczos.h"
+#include "slab_memory.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -62,11 +65,33 @@ mx::array call(const Backend& backend, const Arguments&... arguments) {
   return (backend.*Method)(unwrap(arguments)...);
 }
 
+nb::bytes resize(nb::bytes pixels, const std::vector<std::pair<int, int>>& steps) {
+  std::vector<Size> sizes;
+  for (auto [width, height] : steps) {
+    require(width > 0 && height > 0, "A size must be positive.");
+    sizes.push_back({width, height});
+  }
+  const auto bytes_in = [](Size size) { return 4 * size_t(size.width) * size.height; };
+  require(!sizes.empty() && pixels.size() == bytes_in(sizes.front()),
+          "The first size must be that of the pixels.");
+  nb::bytes out(nullptr, bytes_in(sizes.back()));
+  const auto* from = static_cast<const uint8_t*>(pixels.data());
+  auto* to = static_cast<uint8_t*>(const_cast<void*>(out.data()));
+  {
+    nb::gil_scoped_release others_may_run;
+    lanczos(from, sizes, to);
+  }
+  return out;
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
   using mx::array;
   module.def("supported_paths", supported_paths);
+  module.def("lanczos", resize, "rgbx"_a, "sizes"_a);
+  module.def("unwritten", unwritten, "shape"_a, "dtype"_a);
+  module.def("copy_slots", copy_slots, "targets"_a, "sources"_a, "slots"_a, "length"_a);
 
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)

@@ -11,18 +11,8 @@
 
 namespace weft::WEFT_PATH {
 
-constexpr int kBlockChunks = 8;
-constexpr int kBlock = kBlockChunks * kChunk;
 // Queries that share the cost of packing a block.
 constexpr int kRunRows = 264;
-
-// Positions first..last, and the chunks of a block that hold any of them.
-struct Sight {
-  int first, last;
-
-  int begin(int block) const { return max(first - block, 0) / kChunk; }
-  int end(int block) const { return chunks_in(max(min(last + 1 - block, kBlock), 0)); }
-};
 
 // One thread's attention over runs: tokens of one sequence, and the query heads of one key head.
 class Attention {
@@ -44,6 +34,7 @@ class Attention {
     weights_.data = take(weights_.bytes(kTileRows));
     keys_ = take(kBlockChunks * key_panel_bytes_);
     values_ = take(value_chunks_ * value_panel_bytes_);
+    spare_ = take(max(queries_.chunks, value_chunks_) * square_bytes(type));
     sums_ = reinterpret_cast<Chunk*>(take(most_rows * value_chunks_ * sizeof(Chunk)));
     softmax_ = reinterpret_cast<Softmax*>(take(most_rows * sizeof(Softmax)));
   }
@@ -94,12 +85,13 @@ class Attention {
   void pack(int block, Sight sight, int key_head) {
     const Token& token = tokens_[0];
     for (int chunk = sight.begin(block); chunk < sight.end(block); ++chunk) {
-      const auto columns = [&](const Store& store, int size) {
-        return Columns(store.head(key_head), size, token.capacity, block + chunk * kChunk,
-                       sight.first, sight.last);
+      const int position = block + chunk * kChunk;
+      const auto strip = [&](const Store& store, int size) {
+        prefetch(store, key_head, size, token.capacity, position + kChunk, sight.last);
+        return Strip(store, key_head, size, token.capacity, position, sight, spare_);
       };
-      pack_keys(columns(token.keys, heads_.size), keys_ + chunk * key_panel_bytes_);
-      pack_values(columns(token.values, heads_.value_size), values_ + chunk * square_bytes(type_),
+      pack_keys(strip(token.keys, heads_.size), keys_ + chunk * key_panel_bytes_);
+      pack_values(strip(token.values, heads_.value_size), values_ + chunk * square_bytes(type_),
                   value_panel_bytes_);
     }
   }
@@ -182,7 +174,7 @@ class Attention {
   const size_t key_panel_bytes_, value_panel_bytes_;
   size_t bytes_ = 0;
   Operand queries_, weights_;
-  byte *keys_, *values_;
+  byte *keys_, *values_, *spare_;
   Chunk* sums_;
   Softmax* softmax_;
   const Token* tokens_ = nullptr;
@@ -199,12 +191,12 @@ inline void attend(Pool& pool, Rows queries, std::span<const Token> tokens, cons
   int runs = 0;
   for (int token = 0; token < count; ++token) {
     const bool joins = token && token - starts[runs - 1] < longest &&
-                       tokens[token].keys.columns.data == tokens[token - 1].keys.columns.data;
+                       tokens[token].keys.is(tokens[token - 1].keys);
     if (!joins) starts[runs++] = token;
   }
   starts[runs] = count;
 
-  const Type type = tokens[0].keys.columns.type;
+  const Type type = tokens[0].keys.type();
   const size_t bytes = Attention(heads, type, longest * sharing, nullptr).bytes();
   const Scratch memory(pool.threads() * bytes);
   pool.run(heads.keys * runs, [&](int task, int thread) {

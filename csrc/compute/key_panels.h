@@ -1,7 +1,7 @@
 // Keys and values, rearranged into panels so that attention can use the tiles of a product.
 #pragma once
 
-#include "compute/vectors.h"
+#include "compute/store.h"
 
 namespace weft::WEFT_PATH {
 
@@ -15,16 +15,37 @@ constexpr size_t square_bytes(Type type) {
   return kChunk * kChunk * (type == Type::bfloat16 ? 2 : 4);
 }
 
-// kChunk keys or values in a row. Those out of sight are null: their memory may hold anything.
-struct Columns {
+constexpr int kBlockChunks = 8;
+constexpr int kBlock = kBlockChunks * kChunk;
+
+// Positions first..last, and the chunks of a block that hold any of them.
+struct Sight {
+  int first, last;
+
+  int begin(int block) const { return max(first - block, 0) / kChunk; }
+  int end(int block) const { return chunks_in(max(min(last + 1 - block, kBlock), 0)); }
+};
+
+// One head of kChunk keys or values. Those out of sight are null: their memory may hold anything.
+struct Strip {
   const byte* at[kChunk];
   Type type;
   int size;
 
-  Columns(Rows head, int size, int capacity, int position, int first, int last)
-      : type(head.type), size(size) {
+  // Quantized ones are first expanded into `spare`.
+  Strip(const Store& store, int head, int size, int capacity, int position, Sight sight,
+        byte* spare)
+      : type(store.type()), size(size) {
     for (int i = 0, column = position % capacity; i < kChunk; ++i, ++position) {
-      at[i] = position >= first && position <= last ? head.at(column, 0) : nullptr;
+      if (position < sight.first || position > sight.last) {
+        at[i] = nullptr;
+      } else if (store.group) {
+        const Rows expanded = Rows{spare, type, size_t(size)}.from(i);
+        read_head(store, head, column, size, expanded);
+        at[i] = expanded.data;
+      } else {
+        at[i] = store.numbers.at(head, column).data;
+      }
       if (++column == capacity) column = 0;
     }
   }
@@ -43,8 +64,19 @@ struct Columns {
   }
 };
 
+// Asks for the memory of a strip that will be packed soon.
+inline void prefetch(const Store& store, int head, int size, int capacity, int position, int last) {
+  const size_t bytes = size * (store.group ? 1 : size_of(store.type()));
+  const int count = min(kChunk, last + 1 - position);
+  for (int i = 0, column = position % capacity; i < count; ++i) {
+    const byte* numbers = store.numbers.at(head, column).data;
+    for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(numbers + line, 0, 2);
+    if (++column == capacity) column = 0;
+  }
+}
+
 // One panel, whose outputs are the keys and whose inputs are the numbers of a head.
-inline void pack_keys(const Columns& keys, byte* panel) {
+inline void pack_keys(const Strip& keys, byte* panel) {
   const bool paired = keys.type == Type::bfloat16;
   const int lines = chunks_in(keys.size) * kChunk / (paired ? 2 : 1);
   for (int key = 0; key < kChunk; key += kLanes) {
@@ -62,7 +94,7 @@ inline void pack_keys(const Columns& keys, byte* panel) {
 }
 
 // One chunk of inputs, the values, in each of the panels whose outputs are a head's numbers.
-inline void pack_values(const Columns& values, byte* panels, size_t panel_bytes) {
+inline void pack_values(const Strip& values, byte* panels, size_t panel_bytes) {
   for (int start = 0; start < values.size; start += kChunk, panels += panel_bytes) {
     Words* to = reinterpret_cast<Words*>(panels);
     if (values.type != Type::bfloat16) {

@@ -35,7 +35,7 @@ inline void finish_layer(Pool& pool, Rows x, Rows queries, std::span<const Token
                          const Layer& layer, Rows hidden, Rows out) {
   const int rows = tokens.size();
   {
-    const ScratchRows attended(rows, layer.output->inputs, tokens[0].values.columns.type);
+    const ScratchRows attended(rows, layer.output->inputs, tokens[0].values.type());
     attend(pool, queries, tokens, layer.heads, attended);
     linear(pool, attended, rows, *layer.output, hidden, &x);
   }
@@ -44,45 +44,25 @@ inline void finish_layer(Pool& pool, Rows x, Rows queries, std::span<const Token
 
 inline void encoder_layer(Pool& pool, Rows x, int rows, const Layer& layer, Rows out) {
   const Projections projected(pool, x, rows, layer, x.type);
-  const Store keys{projected.keys, size_t(layer.heads.size)};
-  const Store values{projected.values, size_t(layer.heads.value_size)};
+  const Store keys{{projected.keys, size_t(layer.heads.size)}};
+  const Store values{{projected.values, size_t(layer.heads.value_size)}};
   const Scratch memory(rows * sizeof(Token));
   Token* tokens = memory.data<Token>();
   for (int row = 0; row < rows; ++row) tokens[row] = {keys, values, rows, row, 0, rows - 1};
   finish_layer(pool, x, projected.queries, {tokens, size_t(rows)}, layer, out, out);
 }
 
-// Rotates one head. `turn` has the cosines in its first row and the sines in its second.
-inline void rotate(Rows from, Rows turn, int size, Rows to) {
+// Rotates the heads of a row in place. `turn` has a row of cosines and a row of sines.
+inline void rotate(Rows row, int heads, int size, Rows turn) {
   const int half = size / 2;
   for (int i = 0; i < half; i += kLanes) {
     const Floats cosine = read(turn.at(0, i)), sine = read(turn.at(1, i));
-    const Floats a = load(from.at(0, i), from.type, half - i);
-    const Floats b = load(from.at(0, half + i), from.type, half - i);
-    store(to.at(0, i), to.type, a * cosine - b * sine, half - i);
-    store(to.at(0, half + i), to.type, a * sine + b * cosine, half - i);
-  }
-}
-
-inline void copy_row(Rows from, int row, int size, Rows to) {
-  for (int index = 0; index < chunks_in(size); ++index) {
-    store_chunk(to, row, index, size, load_chunk(from, row, index, size));
-  }
-}
-
-// Rotates a token's queries where they are, and writes its rotated keys and its values away.
-inline void remember(const Projections& projected, int row, const Token& token, Rows turn,
-                     const Heads& heads) {
-  for (int head = 0; head < heads.queries; ++head) {
-    const Rows query = projected.queries.from(row, head * heads.size);
-    rotate(query, turn, heads.size, query);
-  }
-  const int column = token.position % token.capacity;
-  for (int head = 0; head < heads.keys; ++head) {
-    rotate(projected.keys.from(row, head * heads.size), turn, heads.size,
-           token.keys.head(head).from(column));
-    copy_row(projected.values.from(row, head * heads.value_size), 0, heads.value_size,
-             token.values.head(head).from(column));
+    for (int head = 0; head < heads; ++head) {
+      byte *first = row.at(0, head * size + i), *second = row.at(0, head * size + half + i);
+      const Floats a = load(first, row.type, half - i), b = load(second, row.type, half - i);
+      store(first, row.type, a * cosine - b * sine, half - i);
+      store(second, row.type, a * sine + b * cosine, half - i);
+    }
   }
 }
 
@@ -92,7 +72,7 @@ inline void decoder_layers(Pool& pool, Rows x, std::span<const Token> tokens,
   const int half = layers[0].heads.size / 2;
   const ScratchRows hidden(rows, width, Type::float32), turns(2 * rows, half, Type::float32);
   for_rows(pool, rows, [&](int row) {
-    copy_row(x, row, width, hidden);
+    copy_numbers(x.from(row), width, hidden.from(row));
     for (int i = 0; i < int(turns.stride); ++i) {
       const float angle = i < half ? tokens[row].position * frequencies[i] : 0;
       write(turns.at(2 * row, i), __builtin_cosf(angle));
@@ -104,7 +84,10 @@ inline void decoder_layers(Pool& pool, Rows x, std::span<const Token> tokens,
     const auto own = tokens.subspan((&layer - layers.data()) * rows, rows);
     const Projections projected(pool, hidden, rows, layer, Type::float32);
     for_rows(pool, rows, [&](int row) {
-      remember(projected, row, own[row], turns.from(2 * row), layer.heads);
+      const Heads& heads = layer.heads;
+      rotate(projected.queries.from(row), heads.queries, heads.size, turns.from(2 * row));
+      rotate(projected.keys.from(row), heads.keys, heads.size, turns.from(2 * row));
+      write_token(projected.keys.from(row), projected.values.from(row), own[row], heads);
     });
     const Rows result = &layer == &layers.back() ? out : Rows(hidden);
     finish_layer(pool, hidden, projected.queries, own, layer, hidden, result);

@@ -14,6 +14,7 @@ extern constinit const Kernels kernels{
     .norm = norm,
     .mlp = [](Pool& pool, Rows x, int rows, const Mlp& weights,
               Rows out) { mlp(pool, x, rows, weights, out, nullptr); },
+    .remember = remember,
     .attend = attend,
     .encoder_layer = encoder_layer,
     .decoder_layers = decoder_layers,

@@ -42,6 +42,13 @@ inline void store(byte* to, Type type, Floats x, int count) {
   std::memcpy(to, padded, max(count, 0) * size_of(type));
 }
 
+// One number, in every lane.
+inline Floats load_one(const byte* from, Type type) {
+  if (type == Type::float32) return splat(read<float>(from));
+  const Halves same = read<uint16_t>(from) + Halves{};
+  return load(reinterpret_cast<const byte*>(&same), type);
+}
+
 // kChunk neighbours in a row.
 struct Chunk {
   Floats vectors[kChunkVectors];

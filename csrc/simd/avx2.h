@@ -29,6 +29,7 @@ inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 
 inline Words widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+inline Ints widen(Bytes x) { return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(x)))); }
 inline Floats from_float16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 inline Halves to_float16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 

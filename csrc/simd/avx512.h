@@ -34,6 +34,7 @@ inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 
 inline Words widen(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
+inline Ints widen(Bytes unsigned_x) { return Ints(_mm512_cvtepu8_epi32(__m128i(unsigned_x))); }
 inline Floats from_float16(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
 inline Halves to_float16(Floats x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 inline Halves to_bfloat16(Floats x) { return Halves(_mm512_cvtneps_pbh(x)); }

@@ -38,6 +38,7 @@ inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 
 inline Words widen(Halves x) { return __builtin_convertvector(x, Words); }
+inline Ints widen(Bytes x) { return __builtin_convertvector(x, Ints) & 0xff; }
 inline Halves to_bfloat16(Floats x) { return __builtin_convertvector(bfloat16_bits(x), Halves); }
 inline Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 

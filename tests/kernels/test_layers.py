@@ -1,7 +1,6 @@
 """Tuned layers against stock MLX in float32, with sizes that fill no vector, tile or panel."""
 
 import copy
-import io
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -13,7 +12,15 @@ from mlx_vlm.models import mlp
 from mlx_vlm.models.idefics3.vision import EncoderLayer
 
 from mlx_weft.models.tuned import tune
-from tests.support.numerics import FLOATS, TOLERANCE, assert_close, assert_same, floats, normal
+from tests.support.numerics import (
+    FLOATS,
+    TOLERANCE,
+    assert_close,
+    assert_same,
+    floats,
+    normal,
+    operations,
+)
 
 QUANTIZED_TOLERANCE = 2e-2  # the inputs are rounded to eight bits
 
@@ -31,13 +38,6 @@ def _fresh(array, dtype):
     if array.dtype == mx.uint32:
         return array
     return (array + normal(*array.shape, scale=0.3) if array.ndim == 1 else array).astype(dtype)
-
-
-def operations(array):
-    """The names of the operations that would compute it."""
-    dot = io.StringIO()
-    mx.export_to_dot(dot, array)
-    return {line.split('"')[1] for line in dot.getvalue().splitlines() if "rectangle" in line}
 
 
 def assert_rows_ignore_their_batch(layer, x):

@@ -1,5 +1,7 @@
 """Comparisons of arrays, for results that differ only in their rounding."""
 
+import io
+
 import mlx.core as mx
 import numpy as np
 
@@ -27,3 +29,10 @@ def assert_close(ours, exact, tolerance):
 
 def assert_same(ours, other):
     np.testing.assert_array_equal(floats(ours), floats(other))
+
+
+def operations(array):
+    """The names of the operations that would compute it."""
+    dot = io.StringIO()
+    mx.export_to_dot(dot, array)
+    return {line.split('"')[1] for line in dot.getvalue().splitlines() if "rectangle" in line}

@@ -14,6 +14,7 @@ from mlx_weft.models.encoder import Encoder
 from mlx_weft.models.layout import CannotPack, Layer, Layout, Part
 from mlx_weft.models.packed import PackedPass
 from mlx_weft.models.slab import Slab
+from mlx_weft.models.tuned.slab import TunedSlab
 from mlx_weft.settings import EngineSettings
 from mlx_weft.status import Batching
 
@@ -36,7 +37,6 @@ class Model:
         self.module = module
         self.family = family
         self.tuned = attend is not None
-        self.slab_kind: type[Slab] = Slab
         self.encoder = Encoder(module, family.splits_into_tiles)
         self.packed: PackedPass | None = None
         self.obstacle = ""
@@ -53,6 +53,7 @@ class Model:
             self.obstacle = f"a packed pass raises {type(error).__name__}: {error}"
         self.batching: Batching = "all" if self.packed else "none"
         self.layout = self.packed.layout if self.packed else self._guess_layout(settings)
+        self.slab_kind = TunedSlab if self.tuned and not self.layout.recurrent else Slab
 
     @property
     def vocab_size(self) -> int:

@@ -24,8 +24,6 @@ class SlabAttention:
         scale: float,
         sinks: mx.array | None,
     ) -> mx.array:
-        if step.groups[0].slab.layout.kv_bits:
-            return attention.attend(step, index, queries, fresh, scale, sinks)
         slabs = [array for group in step.groups for array in group.slab.arrays[index]]
         keys, values = fresh or (None, None)
         places = seats(step, index)

@@ -22,12 +22,10 @@ class _Stacked(nn.Module):
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
         if not isinstance(cache, AttentionCache):
             return super().__call__(x, mask, cache)
-        step = cache.shared.step
-        if step.groups[0].slab.layout.kv_bits:
-            return super().__call__(x, mask, cache)
         if cache.index:
             return x
-        slabs = [array for group in step.groups for pair in group.slab.arrays for array in pair]
+        step = cache.shared.step
+        slabs = [array for group in step.groups for parts in group.slab.arrays for array in parts]
         return queued(self.backend.decode(x, self.stack, slabs, seats(step, 0)))
 
 
