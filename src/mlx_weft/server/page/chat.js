@@ -22,6 +22,7 @@ export class Chat {
       event.preventDefault();
       byId("composer").requestSubmit();
     };
+    byId("transcript").addEventListener("load", scrollToEnd, true); // a picture takes its height
     byId("stop").onclick = () => this.#reply?.abort();
     document.addEventListener("keydown", (event) => {
       if (event.key === "Escape") this.#reply?.abort();
@@ -43,7 +44,7 @@ export class Chat {
     const turn = new AssistantTurn(byId("model").value);
     prompt.value = "";
     byId("transcript").append(userTurn(text, files), turn.node);
-    turn.node.scrollIntoView({ block: "nearest" });
+    scrollToEnd();
 
     const { signal } = this.#setReply(new AbortController());
     try {
@@ -64,7 +65,7 @@ export class Chat {
   }
 
   async #stream(body, turn, signal) {
-    turn.offerCurl(body);
+    following(() => turn.offerCurl(body));
     try {
       for await (const chunk of streamChat(body, signal)) {
         this.ids.add(chunk.id);
@@ -99,7 +100,11 @@ function requestBody(messages) {
 /** Keeps the end of the transcript in view, unless the reader has scrolled up. */
 function following(change) {
   const transcript = byId("transcript");
-  const wasAtEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 260;
+  const wasAtEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40;
   change();
-  if (wasAtEnd) transcript.scrollTop = transcript.scrollHeight;
+  if (wasAtEnd) scrollToEnd();
+}
+
+function scrollToEnd() {
+  byId("transcript").scrollTop = byId("transcript").scrollHeight;
 }
