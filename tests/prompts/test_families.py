@@ -163,6 +163,18 @@ def test_a_family_that_cannot_be_packed_gets_inputs_for_the_whole_prompt():
         np.testing.assert_allclose(prompt.whole_inputs[name], whole[name], atol=1e-5)
 
 
+def test_deepseek_ocr_gets_its_makers_prompt_and_prints_nothing(capsys):
+    prompter = prompter_for("deepseekocr")
+    prompt = prompter.build(ask(image(WIDE, low_detail=True), "<|grounding|>Read."))
+    (span,) = prompt.spans
+
+    assert span.start == 1  # after the token that opens a text
+    assert span.inputs["images_seq_mask"].tolist() == [[True] * (span.end - span.start)]
+    after = prompter.tokenizer.encode("\n<|grounding|>Read.", add_special_tokens=False)
+    assert list(prompt.tokens[span.end :]) == after
+    assert capsys.readouterr().out == ""
+
+
 def test_a_qwen_span_holds_its_opening_and_closing_marks():
     prompt = shared("qwen2_5_vl").build(ask("See ", image()))
     span = prompt.tokens[prompt.spans[0].start : prompt.spans[0].end]

@@ -206,8 +206,9 @@ def test_words_beside_a_call_and_a_result_whose_call_was_cut_off_are_kept(edited
     assert text.startswith("[user]Result of tool:\nSnow[assistant]Let me look.[call ")
 
 
-def test_an_old_call_with_broken_arguments_does_not_end_the_chat():
-    broken = turn("assistant", tool_calls=(ToolCall("1", "weather", '{"city": "Os'),))
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "[" * 700 + '"Os"' + "]" * 700], ids=len)
+def test_an_old_call_with_broken_arguments_does_not_end_the_chat(arguments):
+    broken = turn("assistant", tool_calls=(ToolCall("1", "weather", arguments),))
     assert "Os" in text_of(shared("qwen3"), chat(turn("user", "Go"), broken, turn("tool", "?")))
 
 

@@ -60,6 +60,15 @@ def test_a_source_that_holds_no_file_says_why(source, problem):
         read(source)
 
 
+def test_the_size_limit_is_on_the_file_and_not_on_its_wrapping():
+    wrapped = base64.encodebytes(FILE * 100).decode().replace("\n", "\r\n")
+    assert read(wrapped, max_image_bytes=len(FILE) * 100) == FILE * 100
+    with pytest.raises(RequestError, match="--max-image-mb"):
+        read(wrapped, max_image_bytes=len(FILE) * 100 - 1)
+    with pytest.raises(RequestError, match="--max-image-mb"):  # not decoded, or it would say so
+        read("!" * 4000, max_image_bytes=1000)
+
+
 def test_local_files_are_opened_only_under_the_allowed_folder(tmp_path):
     allowed = tmp_path / "photos"
     allowed.mkdir()

@@ -34,10 +34,11 @@ class Processed:
 
 
 class Processor:
-    def __init__(self, raw: Any, family: Family, tokens: Tokens) -> None:
+    def __init__(self, raw: Any, family: Family, tokens: Tokens, tuned: bool) -> None:
         self._raw = raw
         self._family = family
         self._tokens = tokens
+        self._tuned = tuned
         self._arguments = inspect.signature(raw.__call__).parameters
         # A photo takes hundreds of megabytes on its way through, so only a few go at once.
         self.turnstile = threading.BoundedSemaphore(min(4, os.cpu_count() or 1))
@@ -72,7 +73,7 @@ class Processor:
         arguments: dict[str, Any] = {}
         if images := media.get("image"):
             if self._family.splits_into_tiles:
-                processor, images = prescale(processor, images)
+                processor, images = prescale(processor, images, self._tuned)
             arguments["images"] = list(images)
         if clips := media.get("video"):
             arguments |= self._video_arguments(clips)

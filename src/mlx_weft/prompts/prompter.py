@@ -43,7 +43,7 @@ class Prompter:
         markers = find_markers(checkpoint, loaded, traits.markers)
         controls = control_tokens(checkpoint, self.tokenizer, template, markers.values())
         drop_joints_in(self.tokenizer.backend_tokenizer, controls)
-        processor = Processor(loaded, checkpoint.family, self._tokens)
+        processor = Processor(loaded, checkpoint.family, self._tokens, settings.tuned_kernels)
         self._opener = Opener(checkpoint, loaded, settings.media)
         self._scribe = Scribe(template, traits, controls, settings.template_kwargs)
         self._splicer = Splicer(self._tokens, processor, markers, checkpoint.context_length)

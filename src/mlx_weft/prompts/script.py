@@ -54,7 +54,7 @@ class Scribe:
         # less of the template, down to users and replies that alternate.
         plainer = replace(self._traits, late_system=False, repeated_roles=False, calls=False)
         for traits in (self._traits, plainer):
-            with suppress(RequestError):
+            with suppress(RequestError, RecursionError):  # arguments may nest without end
                 return self._write(conversation, traits)
         return self._write(conversation, replace(plainer, system=False))
 

@@ -14,7 +14,14 @@ Turn = dict[str, Any]
 # For page readers and base models, which come with no template.
 BARE_TEMPLATE = "{{ bos_token }}{{ messages | map(attribute='content') | join('\n') }}"
 
-_FAILURES = (jinja2.TemplateError, ValueError, TypeError, LookupError, ArithmeticError)
+_FAILURES = (
+    jinja2.TemplateError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    LookupError,
+    ArithmeticError,
+)
 
 
 class Template:

@@ -44,8 +44,10 @@ class Tokens:
         """The ids, and where each ends in the text. `after` is the mark that the text follows."""
         mark = None if after is None else self._added.get(after, self._added.get(self._anchor))
         lead, skipped = (mark.content, 1) if mark else ("", 0)
-        # The batch call is the one that lets other threads run.
-        (encoding,) = self._backend.encode_batch([lead + text], add_special_tokens=False)
+        if len(text) < 4096:
+            encoding = self._backend.encode(lead + text, add_special_tokens=False)
+        else:  # the batch call lets other threads run, and then has to wait for its turn again
+            (encoding,) = self._backend.encode_batch([lead + text], add_special_tokens=False)
         return encoding.ids[skipped:], [end - len(lead) for _, end in encoding.offsets[skipped:]]
 
     def decode(self, ids: list[int]) -> str:

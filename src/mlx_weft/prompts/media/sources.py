@@ -19,6 +19,7 @@ from mlx_weft.settings import MIB, MediaLimits
 _SCHEME = re.compile(r"\s{0,16}([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _LONGEST_PATH = 4096
+_LONGEST_HEADER = 256  # of a data URL
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,10 @@ class Sources:
         return self._open_inline(source, media.kind, limit)
 
     def _open_inline(self, text: str, kind: str, limit: int) -> Source:
-        # Line breaks make base64 a little longer than four thirds of the file.
-        if len(text) > 1.5 * limit + 1024:
-            raise _too_large(kind, len(text) * 3 // 4, limit)
+        if len(text) * 3 // 4 > limit:  # only then is it worth counting the line breaks
+            breaks = text.count("\n") * (2 if "\r" in text[:1024] else 1)
+            least = (len(text) - min(breaks, len(text) // 16) - _LONGEST_HEADER) * 3 // 4
+            _check_size(kind, max(least, 1), limit)
 
         def identify() -> tuple[bytes, int]:
             data = decode_inline(text)
@@ -131,11 +133,7 @@ def _check_size(kind: str, size: int, limit: int) -> None:
     if size == 0:
         raise RequestError(f"The {kind} is empty. Send the file's content.")
     if size > limit:
-        raise _too_large(kind, size, limit)
-
-
-def _too_large(kind: str, size: int, limit: int) -> RequestError:
-    return RequestError(
-        f"The {kind} takes {size / MIB:.1f} MiB, and the limit is {limit / MIB:g}. "
-        f"Send a smaller file, or raise --max-{kind}-mb."
-    )
+        raise RequestError(
+            f"The {kind} takes {size / MIB:.1f} MiB, and the limit is {limit / MIB:g}. "
+            f"Send a smaller file, or raise --max-{kind}-mb."
+        )
