@@ -31,7 +31,7 @@ class Endpoint:
             outcome = await self._post(route, content)
             if outcome.status == 429:
                 await asyncio.sleep(1)
-            elif outcome.status not in (None, 401, 403, 404, 502, 503):
+            elif outcome.status not in (None, 401, 403, 502, 503):
                 return outcome
             elif pause := next(pauses, None):
                 await asyncio.sleep(pause)

@@ -45,8 +45,8 @@ class Outcome:
 
     @property
     def truncated(self) -> bool:
-        reasons = [choice.get("finish_reason") for choice in self.body.get("choices", [])]
-        return "length" in reasons or self.body.get("status") == "incomplete"
+        reasons = {choice.get("finish_reason") for choice in self.body.get("choices", [])}
+        return bool(reasons - {"stop", "tool_calls"}) or self.body.get("status") == "incomplete"
 
 
 class Job(Protocol):

@@ -54,11 +54,9 @@ class Runner:
         except WeftError as error:
             return Outcome(None, {"error": {"message": str(error)}})
         outcome = await endpoint.ask(task.route, body)
-        if error := outcome.error:
-            field = (error.get("param") or "").partition(".")[0]
-            if (
-                field in self._job.terms.get("fields", ())
-                and error.get("code") == "invalid_request"
-            ):
-                raise BadField(field, error["message"])
+        if refusal := outcome.error:
+            field = (refusal.get("param") or "").partition(".")[0]
+            is_shared = field in self._job.terms.get("fields", ())
+            if is_shared and refusal.get("code") == "invalid_request":
+                raise BadField(field, refusal["message"])
         return outcome
