@@ -21,8 +21,9 @@ find_package(Threads REQUIRED)
 
 # An mx.array crosses into C++ only if the domain and nanobind's version match MLX's own.
 nanobind_add_module(_native NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx
-  csrc/backend.cpp csrc/lanczos.cpp csrc/module.cpp csrc/pool.cpp csrc/primitive.cpp
-  csrc/scratch.cpp csrc/slab_attention.cpp csrc/slab_memory.cpp csrc/weights.cpp)
+  csrc/arena.cpp csrc/backend.cpp csrc/lanczos.cpp csrc/module.cpp csrc/pool.cpp
+  csrc/primitive.cpp csrc/scratch.cpp csrc/slab_attention.cpp csrc/slab_memory.cpp
+  csrc/weights.cpp)
 target_link_libraries(_native PRIVATE mlx Threads::Threads)
 # One translation unit reads MLX's headers once, which halves the time of the build.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0

@@ -56,7 +56,7 @@ const T& unwrap(const T& other) {
 }
 
 template <class T, class... Arguments>
-void construct(Handle<T>* self, const Arguments&... arguments) {
+void construct(Handle<T>* self, Arguments... arguments) {
   new (self) Handle<T>{std::make_shared<T>(unwrap(arguments)...)};
 }
 
@@ -90,6 +90,7 @@ NB_MODULE(_native, module) {
   using mx::array;
   module.def("supported_paths", supported_paths);
   module.def("lanczos", resize, "rgbx"_a, "sizes"_a);
+  module.def("release_freed_memory", release_freed_memory);
   module.def("unwritten", unwritten, "shape"_a, "dtype"_a);
   module.def("copy_slots", copy_slots, "targets"_a, "sources"_a, "slots"_a, "length"_a);
 
@@ -99,10 +100,13 @@ NB_MODULE(_native, module) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("gelu_sigmoid", Activation::gelu_sigmoid);
 
+  nb::class_<Arena>(module, "Arena").def(nb::init<>());
+
   nb::class_<MatrixHandle>(module, "Matrix")
-      .def("__init__", construct<PackedMatrix, array, Optional>, "weight"_a, "bias"_a = nb::none())
-      .def("__init__", construct<PackedMatrix, array, array, array, int, Optional>, "weight"_a,
-           "scales"_a, "offsets"_a, "bits"_a, "bias"_a = nb::none())
+      .def("__init__", construct<PackedMatrix, Arena*, array, Optional>, "arena"_a, "weight"_a,
+           "bias"_a = nb::none())
+      .def("__init__", construct<PackedMatrix, Arena*, array, array, array, int, Optional>,
+           "arena"_a, "weight"_a, "scales"_a, "offsets"_a, "bits"_a, "bias"_a = nb::none())
       .def_prop_ro("storage", [](const MatrixHandle& self) { return self.shared->storage; })
       .def_prop_ro("outputs", [](const MatrixHandle& self) { return self.shared->outputs; })
       .def("shares_input_with", [](const MatrixHandle& self, const MatrixHandle& other) {

@@ -42,6 +42,16 @@ mx::array defer(const char* name, mx::Shape shape, mx::Dtype dtype, Arrays input
           std::move(inputs)};
 }
 
+mx::array unwritten(const std::vector<int>& shape, mx::Dtype dtype) {
+  size_t bytes = dtype.size();
+  for (int size : shape) {
+    require(size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes), "That is not a shape.");
+  }
+  auto memory = mx::allocator::malloc(bytes);
+  if (bytes && !memory.buffer().ptr()) throw std::bad_alloc();
+  return mx::array(std::move(memory), mx::Shape(shape.begin(), shape.end()), dtype);
+}
+
 Type type_of(mx::Dtype dtype) {
   if (dtype == mx::bfloat16) return Type::bfloat16;
   if (dtype == mx::float16) return Type::float16;

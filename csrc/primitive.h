@@ -18,6 +18,9 @@ using Work = std::function<void(const Arrays& inputs, const mx::array& output)>;
 
 mx::array defer(const char* name, mx::Shape shape, mx::Dtype dtype, Arrays inputs, Work work);
 
+// An array whose memory holds anything. Its pages cost nothing until they are written.
+mx::array unwritten(const std::vector<int>& shape, mx::Dtype dtype);
+
 // Kernels check nothing, so every size is checked while the graph is built.
 inline void require(bool condition, const char* problem) {
   if (!condition) throw std::invalid_argument(problem);

@@ -32,16 +32,6 @@ void copy_slot(const mx::array& target, int to, const mx::array& source, int fro
 
 }  // namespace
 
-mx::array unwritten(const std::vector<int>& shape, mx::Dtype dtype) {
-  size_t bytes = dtype.size();
-  for (int size : shape) {
-    require(size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes), "That is not a shape.");
-  }
-  auto memory = mx::allocator::malloc(bytes);
-  if (bytes && !memory.buffer().ptr()) throw std::bad_alloc();
-  return mx::array(std::move(memory), mx::Shape(shape.begin(), shape.end()), dtype);
-}
-
 mx::array copy_slots(const Arrays& targets, const Arrays& sources,
                      std::vector<std::pair<int, int>> slots, int length) {
   require(targets.size() == sources.size() && length >= 0, "Each target needs a source.");

@@ -1,12 +1,9 @@
-// Making slabs, and moving sequences between them.
+// Moving sequences between slabs.
 #pragma once
 
 #include "primitive.h"
 
 namespace weft {
-
-// An array whose memory holds anything. Its pages cost nothing until they are written.
-mx::array unwritten(const std::vector<int>& shape, mx::Dtype dtype);
 
 // For each pair of arrays [slots, heads, columns, size] and each (target, source) pair of slots,
 // copies in place as many of the latest positions below `length` as both have columns for.

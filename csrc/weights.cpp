@@ -71,7 +71,7 @@ std::vector<float> padded_floats(const Optional& array, int size, float otherwis
   return numbers;
 }
 
-PackedMatrix::PackedMatrix(const mx::array& weight, const Optional& bias) : Matrix{} {
+PackedMatrix::PackedMatrix(Arena* arena, const mx::array& weight, const Optional& bias) : Matrix{} {
   require(weight.ndim() == 2 && weight.size(), "A weight matrix must have rows and columns.");
   outputs = weight.shape(0);
   inputs = weight.shape(1);
@@ -79,7 +79,7 @@ PackedMatrix::PackedMatrix(const mx::array& weight, const Optional& bias) : Matr
   format = type == Type::bfloat16  ? Format::bfloat16
            : type == Type::float16 ? Format::float16
                                    : Format::float32;
-  byte* memory = allocate(bias);
+  byte* memory = allocate(*arena, bias);
   const mx::array source = evaluated(weight);
   const size_t cell = cell_bytes(format), row_bytes = inputs * size_of(type);
   for (int output = 0; output < outputs; ++output) {
@@ -88,7 +88,7 @@ PackedMatrix::PackedMatrix(const mx::array& weight, const Optional& bias) : Matr
   }
 }
 
-PackedMatrix::PackedMatrix(const mx::array& weight, const mx::array& scales,
+PackedMatrix::PackedMatrix(Arena* arena, const mx::array& weight, const mx::array& scales,
                            const mx::array& offsets, int bits, const Optional& bias)
     : Matrix{} {
   require(weight.ndim() == 2 && weight.size() && weight.dtype() == mx::uint32 && bits >= 1 &&
@@ -104,7 +104,7 @@ PackedMatrix::PackedMatrix(const mx::array& weight, const mx::array& scales,
   type = type_of(scales.dtype());
   format = bits <= 4 ? Format::int4 : Format::int8;
 
-  byte* memory = allocate(bias);
+  byte* memory = allocate(*arena, bias);
   const Arrays source{evaluated(weight), evaluated(scales), evaluated(offsets)};
   const size_t number = size_of(type);
   for (size_t output = 0; output < size_t(outputs); ++output) {
@@ -128,15 +128,12 @@ PackedMatrix::PackedMatrix(const mx::array& weight, const mx::array& scales,
   }
 }
 
-byte* PackedMatrix::allocate(const Optional& given_bias) {
+byte* PackedMatrix::allocate(Arena& arena, const Optional& given_bias) {
   if (given_bias) {
     bias_ = padded_floats(given_bias, outputs, 0);
     bias = bias_.data();
   }
-  const size_t bytes = panel_count() * panel_bytes() + kCacheLine;
-  const mx::Shape lines{int(bytes / kCacheLine), int(kCacheLine)};
-  storage = mx::array(mx::allocator::malloc(bytes), lines, mx::uint8);
-  std::memset(bytes_of(storage), 0, bytes);
+  storage = arena.take(panel_count() * panel_bytes());
   byte* memory = align_to_line(bytes_of(storage));
   panels = memory;
   return memory;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "primitive.h"
+#include "arena.h"
 
 namespace weft {
 
@@ -21,10 +21,10 @@ bool same_input(const Matrix& a, const Matrix& b);
 
 struct PackedMatrix : Matrix {
   // `weight` is [outputs, inputs].
-  PackedMatrix(const mx::array& weight, const Optional& bias);
+  PackedMatrix(Arena* arena, const mx::array& weight, const Optional& bias);
   // From MLX's affine quantization. Sizes under four or eight bits take up that many here.
-  PackedMatrix(const mx::array& weight, const mx::array& scales, const mx::array& offsets, int bits,
-               const Optional& bias);
+  PackedMatrix(Arena* arena, const mx::array& weight, const mx::array& scales,
+               const mx::array& offsets, int bits, const Optional& bias);
   PackedMatrix(const PackedMatrix&) = delete;
 
   // The weights of one output, as numbers of `type`.
@@ -33,7 +33,7 @@ struct PackedMatrix : Matrix {
   mx::array storage{0};
 
  private:
-  byte* allocate(const Optional& bias);
+  byte* allocate(Arena& arena, const Optional& bias);
 
   std::vector<float> bias_;
 };

@@ -17,14 +17,6 @@ class _Packed(nn.Module):
     backend: Any
     matrix: Any
 
-    def adopt(self, matrix: Any) -> None:
-        for name in ("weight", "scales", "biases", "bits", "group_size", "mode"):
-            self.pop(name, None)
-            vars(self).pop(name, None)
-        self.matrix = matrix
-        self.storage = matrix.storage  # so that it counts among the parameters
-        mx.clear_cache()  # or MLX would keep the old weights' memory for reuse
-
     @property
     def weight(self) -> mx.array:
         """For model code that looks. Being lazy, it costs nothing to ask for its shape or type."""
@@ -48,7 +40,8 @@ class _MaybeTied(nn.Module):
     """A table is best left as it is for look-ups, so it is packed when it is first multiplied."""
 
     def as_linear(self, x: mx.array) -> mx.array:
-        _become(self, TiedEmbedding, _matrix_of(self))
+        _become(self, TiedEmbedding, native.Arena())
+        native.release_freed_memory()
         return self.as_linear(x)
 
 
@@ -96,15 +89,16 @@ class LayerNorm(_Norm, nn.LayerNorm):
 
 
 def tune(modules: list[nn.Module], backend: Any) -> None:
+    arena = native.Arena()
     for module in modules:
         kind = type(module)
         if kind in (nn.Linear, nn.QuantizedLinear) and _can_pack(module):
-            _become(module, Linear, _matrix_of(module))
+            _become(module, Linear, arena)
         elif kind in (nn.Embedding, nn.QuantizedEmbedding) and _can_pack(module):
             module.__class__ = Embedding if kind is nn.Embedding else QuantizedEmbedding
         elif kind in (nn.Conv2d, nn.Conv3d) and _cuts_patches(module):
             module.kernel = list(module.weight.shape[1:-1])
-            _become(module, PatchConvolution, _matrix_of(module))
+            _become(module, PatchConvolution, arena)
         elif kind in (nn.RMSNorm, nn.LayerNorm) and "weight" in module:
             weight, centered = module.weight, kind is nn.LayerNorm
             module.norm = native.Norm(weight.size, weight, module.get("bias"), module.eps, centered)
@@ -112,18 +106,21 @@ def tune(modules: list[nn.Module], backend: Any) -> None:
         else:
             continue
         module.backend = backend
+    native.release_freed_memory()
 
 
-def _become(module: nn.Module, kind: type[_Packed], matrix: Any) -> None:
-    module.__class__ = kind
-    module.adopt(matrix)
-
-
-def _matrix_of(module: nn.Module) -> Any:
+def _become(module: nn.Module, kind: type[_Packed], arena: Any) -> None:
     weight, bias = module.weight, module.get("bias")
     if "scales" in module:
-        return native.Matrix(weight, module.scales, module.biases, module.bits, bias)
-    return native.Matrix(weight.reshape(len(weight), -1), bias)
+        matrix = native.Matrix(arena, weight, module.scales, module.biases, module.bits, bias)
+    else:
+        matrix = native.Matrix(arena, weight.reshape(len(weight), -1), bias)
+    for name in ("weight", "scales", "biases", "bits", "group_size", "mode"):
+        if hasattr(module, name):
+            delattr(module, name)
+    module.__class__ = kind
+    module.matrix = matrix
+    module.storage = matrix.storage  # so that it counts among the parameters
 
 
 def _can_pack(module: nn.Module) -> bool:
