@@ -11,7 +11,7 @@ from mlx_weft.bench.client import BenchError, Exchange
 from mlx_weft.bench.figures import decode_speed, longest_silence, speed, throughput, wait
 from mlx_weft.bench.results import Comparison, Result
 from mlx_weft.bench.table import table
-from tests.tools.command import weft
+from tests.tools.command import KEY, weft
 
 
 def stub(name: str, folder: Path, *most: str) -> str:
@@ -70,6 +70,15 @@ def test_weft_itself_can_be_measured_by_its_url(server, tmp_path):
     work = json.loads((tmp_path / "results.json").read_text())["results"][0]["work"]["solo"]
     assert work["completion_tokens"] == 128
     assert work["prompt_tokens"] == pytest.approx(98, abs=3)
+
+
+def test_an_agent_that_keeps_three_screenshots_has_one_encoded_a_turn(tiny_server, tmp_path):
+    access = ("--model", "first", "--api-key", KEY, "--seed", 0)
+    done = weft("bench", tiny_server.url, *access, "-w", "agent", "--runs", 1, "-o", tmp_path)
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    figures = json.loads((tmp_path / "results.json").read_text())["results"][0]["figures"]
+    assert figures["agent, encoded a turn"]["values"] == [1]
 
 
 def test_figures_follow_from_when_the_tokens_came():

@@ -216,8 +216,8 @@ def _screenshot_chat(client: Client, inputs: Inputs, keep: int) -> list[Exchange
 def _images_encoded(client: Client) -> int | None:
     """Weft's count of images through the vision tower. Other servers do not tell."""
     try:
-        return client.get("/v1/status")["models"][client.model]["totals"]["media_encoded"]
-    except (BenchError, KeyError):
+        return sum(each["totals"]["media_encoded"] for each in client.get("/v1/status")["models"])
+    except (BenchError, KeyError, TypeError):
         return None
 
 

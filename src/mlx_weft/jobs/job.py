@@ -46,7 +46,8 @@ class Outcome:
     @property
     def truncated(self) -> bool:
         reasons = {choice.get("finish_reason") for choice in self.body.get("choices", [])}
-        return bool(reasons - {"stop", "tool_calls"}) or self.body.get("status") == "incomplete"
+        is_whole = self.body.get("status", "completed") == "completed"  # as /v1/responses says it
+        return not (is_whole and reasons <= {"stop", "tool_calls"})
 
 
 class Job(Protocol):
