@@ -1,6 +1,7 @@
 """Items are processed one by one. The result is what transformers makes of the whole chat."""
 
 import json
+import shutil
 import sys
 from functools import cache
 from importlib import import_module
@@ -173,6 +174,21 @@ def test_deepseek_ocr_gets_its_makers_prompt_and_prints_nothing(capsys):
     after = prompter.tokenizer.encode("\n<|grounding|>Read.", add_special_tokens=False)
     assert list(prompt.tokens[span.end :]) == after
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "paddleocr_vl"])
+def test_a_processor_that_transformers_5_has_saved_gives_the_same_prompt(name, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint(name), tmp_path / name)
+    images = json.loads((folder / "preprocessor_config.json").read_text())
+    images["size"] = {
+        "shortest_edge": images.pop("min_pixels"),
+        "longest_edge": images.pop("max_pixels"),
+    }
+    config = json.loads((folder / "processor_config.json").read_text())
+    (folder / "processor_config.json").write_text(json.dumps(config | {"image_processor": images}))
+    (folder / "preprocessor_config.json").unlink()
+
+    assert prompter_for(folder).build(ours(TURNS)).tokens == shared(name).build(ours(TURNS)).tokens
 
 
 def test_a_qwen_span_holds_its_opening_and_closing_marks():

@@ -145,6 +145,11 @@ def test_scanned_pages_come_out_upright_and_each_at_its_size():
     assert render_page(file, 1, dpi=7200, max_pixels=20_000).size == (100, 200)
 
 
+def test_a_picture_inside_a_pdf_is_held_to_the_pixel_limit():
+    with pytest.raises(RequestError, match="96 x 64 pixels"):
+        render_page(scan(card()), 0, max_image_pixels=1000)
+
+
 def test_a_pdf_is_an_image_a_page():
     prompter = prompter_for("qwen2_5_vl")
     file = scan(card(), noise(100, 140))

@@ -115,9 +115,10 @@ class Opener:
                 "Send fewer, or raise --max-pdf-pages."
             )
 
+        pixels = self._limits.max_image_pixels
+
         def page(index: int) -> Image:
-            pixels = min(self._limits.max_image_pixels, pdf.PAGE_PIXELS)
-            return pdf.render_page(source.read(), index, max_pixels=pixels)
+            return pdf.render_page(source.read(), index, max_image_pixels=pixels)
 
         share = source.size // pages
         return [

@@ -9,8 +9,8 @@ import pypdfium2 as pdfium
 from PIL.Image import Image
 
 from mlx_weft.errors import RequestError
-
-PAGE_PIXELS = 16_000_000
+from mlx_weft.prompts.media.images import check_pixels
+from mlx_weft.settings import MediaLimits
 
 # PDFium's state is the process's, and no two threads may be inside it.
 _PDFIUM = threading.Lock()
@@ -25,13 +25,22 @@ def count_pages(data: bytes) -> int:
         return len(document)
 
 
-def render_page(data: bytes, index: int, dpi: float = 144, max_pixels: int = PAGE_PIXELS) -> Image:
+def render_page(
+    data: bytes,
+    index: int,
+    dpi: float = 144,
+    max_pixels: int = 16_000_000,
+    max_image_pixels: int = MediaLimits.max_image_pixels,
+) -> Image:
     """One page, counted from 0, upright and on white. A poster gets fewer dots an inch."""
     with _opened(data) as document:
         document.init_forms()  # or what was typed into a form would not show
         with closing(document[index]) as page:
+            for picture in page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE]):
+                columns, rows = picture.get_px_size()
+                check_pixels(columns, rows, max_image_pixels)
             width, height = (max(side, 1.0) for side in page.get_size())
-            scale = min(dpi / 72, math.sqrt(max_pixels / (width * height)))
+            scale = min(dpi / 72, math.sqrt(min(max_pixels, max_image_pixels) / (width * height)))
             scale = min(scale, 32768 / max(width, height))
             with closing(page.render(scale=scale)) as bitmap:
                 return bitmap.to_pil().convert("RGB")
@@ -42,6 +51,8 @@ def _opened(data: bytes) -> Iterator[pdfium.PdfDocument]:
     try:
         with _PDFIUM, closing(pdfium.PdfDocument(data)) as document:
             yield document
+    except RequestError:
+        raise
     except (pdfium.PdfiumError, ValueError) as error:
         if getattr(error, "err_code", None) == pdfium.raw.FPDF_ERR_PASSWORD:
             raise RequestError(
