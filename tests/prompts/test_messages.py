@@ -161,6 +161,7 @@ def test_a_model_with_no_template_gets_the_image_and_the_words(edited):
     prompter = prompter_for(edited("llava"))
     assert prompter.chat_template is None
     assert outline(prompter, ask(image(), "Free OCR.")) == "<s>@Free OCR."
+    assert text_of(prompter_for(edited("gemma3_text")), ask("Once upon")) == "<bos>Once upon"
 
 
 def test_the_billing_line_of_claude_code_is_left_out(smolvlm):

@@ -37,5 +37,6 @@ def control_tokens(
     sample = template.attempt(template.sample("user", "assistant", "user"))
     written = (mark[0] for mark in template.marks(template.source + sample))
     controls.update(mark for mark in written if mark[0] in "<[")
-    controls.update(marker.strip() for marker in markers)
+    # Some processors look for "<image>" even where it is no token.
+    controls.update(marker.strip() for marker in (*markers, "<image>"))
     return {word for word in controls if not re.fullmatch(checkpoint.family.task_tokens, word)}

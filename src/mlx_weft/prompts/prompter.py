@@ -62,7 +62,9 @@ class Prompter:
         script = self._scribe.write(conversation)
         if whole and conversation.media:
             return self._splicer.process_whole(script, self._settings.media.max_image_pixels)
-        prompt = self._splicer.splice(script)
+        # As in transformers: only a text model's template is trusted to open the prompt.
+        with_opening = self._adjustable is not None or self.chat_template is None
+        prompt = self._splicer.splice(script, with_opening)
         if not prompt.tokens:
             raise RequestError("The prompt is empty. Send some text.", "messages")
         return prompt

@@ -30,9 +30,8 @@ class Splicer:
         self._context = context
         self._processed: Memo[Processed] = Memo(2048, keep=Processed.without_inputs)
 
-    def splice(self, script: Script) -> Prompt:
-        # Processors add the tokenizer's opening where a template leaves it out. Tokenizers do not.
-        tokens = self._tokens.opening_for(str(script.pieces[0])) if self._markers else []
+    def splice(self, script: Script, with_opening: bool) -> Prompt:
+        tokens = self._tokens.opening_for(str(script.pieces[0])) if with_opening else []
         spans: list[MediaSpan] = []
         text, held = "", 0
         for label, piece in _labelled(script):

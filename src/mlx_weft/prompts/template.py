@@ -12,7 +12,7 @@ from mlx_weft.errors import RequestError
 Turn = dict[str, Any]
 
 # For page readers and base models, which come with no template.
-BARE_TEMPLATE = "{{ bos_token }}{{ messages | map(attribute='content') | join('\n') }}"
+BARE_TEMPLATE = "{{ messages | map(attribute='content') | join('\n') }}"
 
 _FAILURES = (
     jinja2.TemplateError,
