@@ -30,6 +30,7 @@ class ScriptedModel:
         self.reset()
 
     def reset(self):
+        self.settings = ModelSettings("m")
         self.script = HELLO
         self.before = None  # SILENCE or an error, while the prompt is built
         self.error = None

@@ -14,6 +14,7 @@ from mlx_weft.events import (
     ToolCallStart,
     Usage,
 )
+from mlx_weft.settings import ModelSettings
 from tests.server.clients import HI, REQUESTS, WEATHER, anthropic_client, frames, openai_client
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, on /v1/completions
@@ -139,6 +140,15 @@ def test_usage_gets_its_own_chunk_if_asked_for_and_rides_on_the_last_if_not(http
     assert (finish["choices"][0]["finish_reason"], last["choices"]) == ("stop", [])
     assert last["usage"]["total_tokens"] == 10
     assert asked.text.endswith("data: [DONE]\n\n")
+
+
+def test_a_stream_interval_changes_the_chunks_and_not_the_reply(http, model):
+    model.script, model.settings = EVERYTHING, ModelSettings("m", stream_interval=3)
+    chunks = frames(http.post("/v1/chat/completions", json={"messages": HI, "stream": True}))
+
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks][1:4]
+    thoughts = [{"reasoning_content": "Two "}, {"reasoning_content": "cities."}]
+    assert deltas == [*thoughts, {"content": "One moment ř."}]
 
 
 def test_log_probabilities_reach_each_protocol_that_has_them(gpt, model):

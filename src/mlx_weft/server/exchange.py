@@ -14,11 +14,11 @@ from starlette.types import Receive, Scope, Send
 from mlx_weft.conversation import Conversation, RawText
 from mlx_weft.errors import Unavailable
 from mlx_weft.events import Event, Finished, Usage
-from mlx_weft.server.chain import chained
 from mlx_weft.server.failures import GONE, Failure
 from mlx_weft.server.protocols.generation import Generation
 from mlx_weft.server.protocols.writer import Writer
 from mlx_weft.server.record import Record
+from mlx_weft.server.reshape import chained, coalesced
 from mlx_weft.server.service import Service
 from mlx_weft.server.sse import EventStream
 
@@ -85,7 +85,8 @@ class Exchange(Response):
                 opening = writer.open(replies[0].prompt_tokens)
                 if record.stream:
                     await stream.start(opening)
-                async for event in chained(replies, self._options.n):
+                events = chained(replies, self._options.n)
+                async for event in coalesced(events, instance.settings.stream_interval):
                     self._note(event)
                     frames = writer.write(event)
                     if record.stream and frames:
