@@ -95,6 +95,15 @@ mx::array Backend::norm(const mx::array& x, Shared<PackedNorm> norm) const {
                });
 }
 
+mx::array Backend::activate(const mx::array& x, Activation activation) const {
+  type_of(x.dtype());
+  return defer("Activate", x.shape(), x.dtype(), {mx::contiguous(x)},
+               [*this, activation](const Arrays& in, const mx::array& out) {
+                 kernels_->activate(pool(), rows_of(in[0], 1), out.size(), activation,
+                                    rows_of(out, 1));
+               });
+}
+
 mx::array Backend::mlp(const mx::array& x, Shared<PackedMlp> mlp) const {
   const auto input = input_rows(x, mlp->up->inputs, mlp->up->type);
   return defer("Mlp", with_width(x.shape(), mlp->down->outputs), input.dtype(), {input},
@@ -114,6 +123,38 @@ mx::array Backend::encoder_layer(const mx::array& x, Shared<PackedLayer> layer) 
                                            rows_of(out).from(row));
                  }
                });
+}
+
+mx::array Backend::attend_all(const mx::array& queries, const mx::array& keys,
+                              const mx::array& values, float scale, const Optional& mask) const {
+  require(queries.ndim() == 4 && keys.ndim() == 4 && values.ndim() == 4 && keys.size() &&
+              keys.shape(0) == queries.shape(0) && keys.shape(3) == queries.shape(3) &&
+              queries.shape(2) % keys.shape(2) == 0 && scale > 0 &&
+              values.shape() == with_width(keys.shape(), values.shape(3)),
+          "These queries, keys and values do not fit together.");
+  const Heads heads{queries.shape(2), keys.shape(2), keys.shape(3), values.shape(3), scale};
+  const int length = queries.shape(1), columns = keys.shape(1);
+  const auto dtype = mx::result_type(queries, keys, values);
+  Arrays inputs;
+  for (const auto& x : {queries, keys, values})
+    inputs.push_back(input_rows(x, x.shape(3), type_of(dtype)));
+  if (mask) {
+    inputs.push_back(
+        input_rows(mx::broadcast_to(*mask, {keys.shape(0), length, columns}), columns));
+  }
+  auto work = [*this, heads, length, columns](const Arrays& in, const mx::array& out) {
+    const auto rows = [](const mx::array& x) { return rows_of(x, x.shape(2) * x.shape(3)); };
+    std::vector<Token> tokens(out.shape(0) * length);
+    for (size_t row = 0; row < tokens.size(); ++row) {
+      const auto store = [&](const mx::array& x) {
+        return Store{{rows(x).from(row / length * columns), size_t(x.shape(3))}};
+      };
+      tokens[row] = {store(in[1]), store(in[2]), columns, 0, 0, columns - 1};
+      if (in.size() > 3) tokens[row].mask = rows_of(in[3]).from(row);
+    }
+    kernels_->attend(pool(), rows(in[0]), tokens, heads, rows(out));
+  };
+  return defer("AttendAll", with_width(queries.shape(), heads.value_size), dtype, inputs, work);
 }
 
 mx::array Backend::choose(const mx::array& logits, const mx::array& settings,

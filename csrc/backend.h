@@ -23,8 +23,14 @@ class Backend {
   mx::array linear(const mx::array& x, Shared<PackedMatrix> matrix) const;
   mx::array rows(const mx::array& indices, Shared<PackedMatrix> matrix) const;
   mx::array norm(const mx::array& x, Shared<PackedNorm> norm) const;
+  mx::array activate(const mx::array& x, Activation activation) const;
   mx::array mlp(const mx::array& x, Shared<PackedMlp> mlp) const;
   mx::array encoder_layer(const mx::array& x, Shared<PackedLayer> layer) const;
+
+  // Every query sees every key. All are [sequences, tokens, heads, size], and the mask, which is
+  // added to the scores, is [sequences, queries, keys].
+  mx::array attend_all(const mx::array& queries, const mx::array& keys, const mx::array& values,
+                       float scale, const Optional& mask) const;
 
   // These two write into `slabs`: for each slab, and in a stack for each of its layers, the keys
   // and then the values. Each is one array [slots, heads, columns, size], or three if quantized.

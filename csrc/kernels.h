@@ -109,6 +109,7 @@ struct Store {
 struct Token {
   Store keys, values;
   int capacity, position, first, last;
+  Rows mask = {};  // if it has data, a number for each position to add to its score
 };
 
 // A transformer layer that normalizes before its attention and before its MLP.
@@ -129,6 +130,7 @@ class Pool;
 struct Kernels {
   void (*linear)(Pool&, Rows x, int rows, const Matrix&, Rows out);
   void (*norm)(Pool&, Rows x, int rows, const Norm&, Rows out);
+  void (*activate)(Pool&, Rows x, size_t count, Activation, Rows out);
   void (*mlp)(Pool&, Rows x, int rows, const Mlp&, Rows out);
   // Writes each token's keys and values, a row of all heads, into its column.
   void (*remember)(Pool&, Rows keys, Rows values, std::span<const Token>, const Heads&);

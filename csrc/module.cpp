@@ -139,6 +139,9 @@ NB_MODULE(_native, module) {
       .def("linear", call<&Backend::linear, array, MatrixHandle>)
       .def("rows", call<&Backend::rows, array, MatrixHandle>)
       .def("norm", call<&Backend::norm, array, NormHandle>)
+      .def("activate", &Backend::activate)
+      .def("attend_all", &Backend::attend_all, "queries"_a, "keys"_a, "values"_a, "scale"_a,
+           "mask"_a = nb::none())
       .def("mlp", call<&Backend::mlp, array, MlpHandle>)
       .def("encoder_layer", call<&Backend::encoder_layer, array, LayerHandle>)
       .def("attend",

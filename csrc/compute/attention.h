@@ -113,6 +113,7 @@ class Attention {
       Floats largest = splat(-kInfinity);
       for (int chunk = begin; chunk < end; ++chunk) {
         Chunk& some = scores[chunk][r];
+        if (token.mask.data) add_mask(some, block + chunk * kChunk, token);
         hide(some, block + chunk * kChunk, token);
         UNROLLED for (int v = 0; v < kChunkVectors; ++v) largest = max(largest, some[v]);
       }
@@ -142,6 +143,14 @@ class Attention {
         Chunk& sum = sums_[(row + r) * value_chunks_ + index];
         sum = Chunk::of([&](int v) { return fma(sum[v], fading[r], added[r][v]); });
       }
+    }
+  }
+
+  // A floor under the mask keeps a padding token, which sees nothing, from turning into NaN.
+  void add_mask(Chunk& scores, int position, const Token& token) const {
+    const Chunk mask = load_chunk(token.mask, 0, position / kChunk, token.last + 1);
+    UNROLLED for (int v = 0; v < kChunkVectors; ++v) {
+      scores[v] += max(splat(-1e4f), mask[v]) * (1 / heads_.scale);
     }
   }
 

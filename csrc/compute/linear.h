@@ -1,7 +1,7 @@
 // Matrix products, cut into tiles and shared among the threads.
 #pragma once
 
-#include "compute/norm.h"
+#include "compute/rowwise.h"
 #include "compute/tile.h"
 #include "scratch.h"
 

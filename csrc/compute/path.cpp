@@ -12,6 +12,7 @@ extern constinit const Kernels kernels{
     .linear = [](Pool& pool, Rows x, int rows, const Matrix& matrix,
                  Rows out) { linear(pool, x, rows, matrix, out, nullptr); },
     .norm = norm,
+    .activate = activate_all,
     .mlp = [](Pool& pool, Rows x, int rows, const Mlp& weights,
               Rows out) { mlp(pool, x, rows, weights, out, nullptr); },
     .remember = remember,

@@ -1,7 +1,7 @@
 // Writing and reading one head of a key or a value, in floating point or in eight bits.
 #pragma once
 
-#include "compute/norm.h"
+#include "compute/rowwise.h"
 
 namespace weft::WEFT_PATH {
 

@@ -200,3 +200,36 @@ def test_a_fused_vision_layer_matches_stock(path, dtype, width, heads, bits):
     tolerance = QUANTIZED_TOLERANCE if bits else TOLERANCE[dtype]
     assert_close(ours(x), exact(x.astype(mx.float32)), tolerance)
     assert_same(ours(x[1:]), ours(x)[1:])
+
+
+class OwnCode(nn.Module):
+    """Calls MLX's functions directly, as most vision towers do."""
+
+    def __call__(self, q, k, v, mask=None):
+        return nn.silu(mx.fast.scaled_dot_product_attention(q, k, v, scale=0.2, mask=mask))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("masking", [None, "boolean", "added", "by head", "causal"])
+def test_a_module_with_code_of_its_own_gets_tuned_attention_and_activations(path, dtype, masking):
+    ours, exact = pair(OwnCode(), dtype, path)
+    shapes = [(2, 4, 19, 24), (2, 2, 261, 24), (2, 2, 261, 7)]
+    parts = [normal(*shape, dtype=dtype) for shape in shapes]
+    mask = {
+        "boolean": normal(19, 261) > 0,
+        "added": normal(2, 1, 1, 261, dtype=dtype),
+        "by head": normal(4, 19, 261) > 0,
+    }.get(masking, masking)
+    output = ours(*parts, mask)
+
+    assert ("AttendAll" in operations(output)) == (masking not in ("by head", "causal"))
+    assert "Activate" in operations(output)
+    assert "Activate" not in operations(exact(*parts, mask))
+    assert_close(output, exact(*(x.astype(mx.float32) for x in parts), mask), 2 * TOLERANCE[dtype])
+
+
+def test_a_padding_token_that_sees_nothing_stays_finite(path):
+    ours, _ = pair(OwnCode(), mx.bfloat16, path)
+    x = normal(1, 1, 3, 8, dtype=mx.bfloat16)
+
+    assert np.isfinite(floats(ours(x, x, x, mx.zeros((3, 3), mx.bool_)))).all()

@@ -10,7 +10,7 @@ import mlx.nn as nn
 
 from mlx_weft import kernels
 from mlx_weft.models.attention import Attend
-from mlx_weft.models.tuned import decoder, fused, leaves
+from mlx_weft.models.tuned import decoder, functions, fused, leaves
 from mlx_weft.models.tuned.attention import SlabAttention
 
 
@@ -32,5 +32,6 @@ def tune(module: nn.Module, path: str | None = None, threads: int | None = None)
     leaves.tune(modules, backend)
     fused.tune(modules, backend)
     decoder.tune(modules, backend)
+    functions.tune(modules, backend)
     count = "1 thread" if threads == 1 else f"{threads} threads"
     return Tuning(f"tuned CPU ({kernels.PATH_NAMES[path]}, {count})", SlabAttention(backend))

@@ -13,7 +13,7 @@ from mlx_weft.models.tuned import leaves
 # A class is listed only if its code has been read: parts of the same names may be used otherwise.
 _GATED_MLPS = {"mlp.SwiGLUMLP", "mlp.DeepseekMLP", "llama.language.MLP"}
 _GELU_MLPS = {"mlp.GELUMLP", "mlp.FastGELUMLP", "mlp.TanhGELUMLP"}
-_ENCODER_LAYERS = {"idefics3.vision.EncoderLayer"}
+_ENCODER_LAYERS = {f"{name}.vision.EncoderLayer" for name in ("idefics3", "gemma3", "lfm2_vl")}
 
 _GELUS = {"none": "gelu", "precise": "gelu_tanh", "tanh": "gelu_tanh", "fast": "gelu_sigmoid"}
 

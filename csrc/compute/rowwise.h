@@ -1,4 +1,4 @@
-// Layer norm and RMS norm.
+// What works on a row at a time: norms and activations.
 #pragma once
 
 #include "compute/vectors.h"
@@ -45,6 +45,16 @@ inline void norm(Pool& pool, Rows x, int rows, const Norm& norm, Rows out) {
     normalize(x, row, norm, [&](int index, const Chunk& chunk) {
       store_chunk(out, row, index, norm.size, chunk);
     });
+  });
+}
+
+inline void activate_all(Pool& pool, Rows x, size_t count, Activation activation, Rows out) {
+  constexpr size_t kRow = 1024;
+  for_rows(pool, (count + kRow - 1) / kRow, [&](size_t row) {
+    for (size_t i = row * kRow; i < count && i < (row + 1) * kRow; i += kLanes) {
+      const int left = count - i < kLanes ? count - i : kLanes;
+      store(out.at(0, i), out.type, activate(activation, load(x.at(0, i), x.type, left)), left);
+    }
   });
 }
 
