@@ -30,6 +30,7 @@ def serve(monkeypatch):
     """Parse a `weft serve` line, and return what would be served."""
     served = []
     monkeypatch.setattr("mlx_weft.server.run.serve", lambda *args: served.extend(args))
+    monkeypatch.setattr("mlx_weft.registry.heap.use_one_heap", lambda: None)
 
     def serve(line):
         get_command(app).main(["serve", *line.split()], standalone_mode=False)

@@ -78,8 +78,11 @@ def serve(
     registry = build_registry(model, flags)
     settings = apply(ServerSettings(), [SERVER], flags)
 
+    from mlx_weft.registry.heap import use_one_heap
     from mlx_weft.server import run
 
+    if registry.policy.memory_bytes or registry.policy.idle_seconds:
+        use_one_heap()
     run.serve(registry, settings)
 
 

@@ -1,13 +1,12 @@
 """The slow work of a registry, kept off the event loop."""
 
 import asyncio
-import ctypes
-import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
+from mlx_weft.registry.heap import return_free_memory
 from mlx_weft.settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ class Loader:
 
     async def sweep(self) -> None:
         """Hand the memory of a model that nothing refers to back to the system."""
-        await _in_thread(_sweep)
+        await _in_thread(return_free_memory)
 
     def _weigh(self, settings: ModelSettings) -> int:
         with self._lock:
@@ -55,13 +54,6 @@ class Loader:
             if self._memory is None and self._memory_bytes is not None:
                 self._memory = SharedMemory(self._memory_bytes)
         return build_instance(settings, self._memory)
-
-
-def _sweep() -> None:
-    gc.collect()
-    # glibc keeps freed pages for the process until it is asked. Other allocators lack the call.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 async def _in_thread(work: Callable[[], T]) -> T:

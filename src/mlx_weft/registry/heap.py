@@ -1,0 +1,26 @@
+"""Makes glibc hand an unloaded model's memory back to the system. Elsewhere it does nothing."""
+
+import ctypes
+import gc
+import platform
+
+_M_ARENA_MAX = -8
+
+
+def use_one_heap() -> None:
+    """Call this before any thread starts, in a process that will unload models.
+
+    Each load starts threads, glibc gives each a heap, and it can trim only the first heap whole.
+    """
+    if libc := _glibc():
+        libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def return_free_memory() -> None:
+    gc.collect()
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
