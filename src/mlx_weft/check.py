@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
+import mlx.core as mx
 import numpy as np
 
 from mlx_weft.engine import Engine
@@ -19,6 +20,7 @@ from mlx_weft.prompt import Prompt
 from mlx_weft.samples import sample
 from mlx_weft.settings import ModelSettings
 from mlx_weft.trial import Finding
+from mlx_weft.version import VERSION
 
 _REQUESTS_PER_KIND = 2
 _REPLY_TOKENS = 16
@@ -82,12 +84,12 @@ def check_model(settings: ModelSettings) -> Report:
         results = _batched_against_alone(engine, factory)
         prompts = [factory.prompter.build(sample(None, i)) for i in range(_SPEED_STREAMS)]
         one, many = _speed(engine, prompts[:1]), _speed(engine, prompts)
-    libraries = ("mlx-weft", "mlx", "mlx-vlm", "transformers")
+    libraries = (f"{name} {version(name)}" for name in ("mlx", "mlx-vlm", "transformers"))
     obstacles = dict.fromkeys(found.obstacle for found in factory.findings if found.obstacle)
     facts = {
         "Model": f"{settings.model} ({factory.checkpoint.model_type})",
         "Machine": f"{platform.platform(terse=True)}, {_device()}",
-        "Versions": ", ".join(f"{name} {version(name)}" for name in libraries),
+        "Versions": ", ".join([f"weft {VERSION}", *libraries]),
         "Kernels": factory.kernels,
         "Batching": "; ".join([SERVED[engine.batching], *obstacles]),
         "Gain": f"{many / one:.1f}x ({one:.0f} tokens/s alone, {many:.0f} for {len(prompts)})",
@@ -160,6 +162,4 @@ def _generate(
 
 
 def _device() -> str:
-    import mlx.core as mx
-
     return str(mx.device_info().get("device_name") or platform.machine())

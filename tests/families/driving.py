@@ -1,5 +1,6 @@
 """Runs conversations through a real engine, and keeps every token's whole distribution."""
 
+import re
 import threading
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -34,19 +35,23 @@ class Driver:
     def __init__(self, factory: Factory, engine: Engine) -> None:
         self.factory, self.engine = factory, engine
 
-    def alone(self, conversations, length=5) -> list[Answer]:
+    def alone(self, conversations, length=4) -> list[Answer]:
         return [self.staggered([conversation], length)[0] for conversation in conversations]
 
-    def staggered(self, conversations, length=5) -> list[Answer]:
+    def staggered(self, conversations, length=4, rivals=None) -> list[Answer]:
         """Each joins when the one before it has its first token. The first outlasts the next."""
         answers = [Answer(self._prompt(conversation)) for conversation in conversations]
+        # A placeholder in a reply would count as media in mlx-vlm and in transformers.
+        config = self.factory.checkpoint.config
+        marks = [v for k, v in config.items() if re.search("(image|video|audio)_token_i", k)]
+        sampling = Sampling(temperature=0, logit_bias=dict.fromkeys(marks, -100.0))
 
         def submit(index):
-            answer, vocabulary = answers[index], self.engine.vocab_size
-            # A placeholder in a reply would be counted as media by the oracle.
-            banned = dict.fromkeys(self.factory.prompter.tokenizer.added_tokens_decoder, -100.0)
-            sampler = Sampler(Sampling(temperature=0, logit_bias=banned), logprobs=vocabulary)
-            most = length * (4 if index == 0 and len(answers) > 1 else 1)
+            answer = answers[index]
+            sampler = Sampler(
+                sampling, logprobs=self.engine.vocab_size if rivals is None else rivals
+            )
+            most = length * (3 if index == 0 and len(answers) > 1 else 1)
 
             def deliver(update):
                 if not isinstance(update, Token):

@@ -5,6 +5,7 @@ import json
 import sys
 import wave
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,29 +17,38 @@ from mlx_weft.conversation import Text
 
 class Oracle:
     def __init__(self, folder, prompter) -> None:
+        torch.set_num_threads(1)  # its threads spin, and crawl on a busy machine
         config = transformers.AutoConfig.from_pretrained(folder)
         sees = hasattr(config, "vision_config")
         kind = (
             transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         )
         self._model = kind.from_pretrained(folder, dtype=torch.float32)
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self._processor = _processor(folder, self._tokenizer) if sees else None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._processor = (
+            _processor(Path(folder), tokenizer, prompter.chat_template) if sees else None
+        )
         self._prompter = prompter
 
     def logprobs(self, conversation, prompt, reply) -> np.ndarray:
-        """Before each token of `reply`, from one pass over the whole text, with no cache."""
+        """Before each token of `reply`, which transformers' own loop is made to write."""
         inputs = self._inputs(conversation, prompt)
         assert inputs["input_ids"][0].tolist() == list(prompt.tokens)
-        count = len(reply) - 1
-        inputs["input_ids"] = torch.tensor([[*prompt.tokens, *reply[:-1]]])
-        for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
-            inputs[name] = torch.nn.functional.pad(inputs[name], (0, count))
-        if (mask := inputs.get("cross_attention_mask")) is not None:
-            inputs["cross_attention_mask"] = torch.cat([mask, *[mask[:, -1:]] * count], dim=1)
-        inputs.pop("attention_mask", None)
-        with torch.no_grad():
-            return self._model(**inputs).logits[0, -len(reply) :].log_softmax(-1).numpy()
+        inputs.pop("num_soft_tokens_per_image", None)
+        # Gemma 4 12B gets Google's masks only with this cache. Its `forward` has older ones.
+        if self._model.config.model_type == "gemma4_unified":
+            inputs |= {"cache_implementation": "static", "disable_compile": True}
+        output = self._model.generate(
+            **inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])},
+            prefix_allowed_tokens_fn=lambda _, ids: [reply[len(ids) - len(prompt.tokens)]],
+            max_new_tokens=len(reply),
+            do_sample=False,
+            use_cache=True,
+            eos_token_id=-1,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return torch.cat(output.logits).log_softmax(-1).numpy()
 
     def _inputs(self, conversation, prompt) -> dict:
         if not conversation.media:
@@ -56,6 +66,7 @@ class Oracle:
                 tokenize=True,
                 return_dict=True,
                 return_tensors="pt",
+                processor_kwargs=dict(conversation.processor_kwargs),
             )
         )
 
@@ -85,7 +96,7 @@ def _content(part) -> dict:
     return {"type": "audio", "audio": samples.astype(np.float32) / 32768}
 
 
-def _processor(folder, tokenizer):
+def _processor(folder, tokenizer, template):
     """Put together by hand, to leave out its video half."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -102,7 +113,7 @@ def _processor(folder, tokenizer):
     parts |= {"tokenizer": tokenizer, "image_processor": AutoImageProcessor.from_pretrained(folder)}
     if sound := config.get("feature_extractor"):
         parts["feature_extractor"] = getattr(transformers, sound["feature_extractor_type"])()
-    return lenient(**config | parts, chat_template=tokenizer.chat_template)
+    return lenient(**config | parts, chat_template=template)
 
 
 def _pixtral():

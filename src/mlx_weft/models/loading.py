@@ -16,6 +16,7 @@ from mlx_weft.checkpoint import Checkpoint
 from mlx_weft.errors import ModelError
 from mlx_weft.models.quirks import Quirks, quirks_of
 from mlx_weft.models.quirks.common import Weights
+from mlx_weft.models.quirks.cpu import widen_experts
 from mlx_weft.settings import ModelSettings
 
 _GROUP_SIZE = 64
@@ -58,6 +59,7 @@ def load_module(checkpoint: Checkpoint, settings: ModelSettings) -> nn.Module:
         module.set_dtype(getattr(mx, settings.dtype))
     if settings.quantize:
         _quantize(module, settings.quantize)
+    widen_experts(module)
     mx.eval(module.parameters())
     return module
 

@@ -14,7 +14,7 @@ def quirks_of(config: Config, weight_names: Iterable[str]) -> Quirks:
         "gemma3_text": gemma.Gemma3,
         "gemma4": gemma.Gemma4,
         "gemma4_text": gemma.Gemma4Text,
-        "gemma4_unified": gemma.Gemma4,
+        "gemma4_unified": gemma.Gemma4Unified,
         "lfm2_vl": others.Lfm2,
         "mistral3": mistral.Mistral3,
         "mllama": mllama.Mllama,

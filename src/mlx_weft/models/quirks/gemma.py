@@ -40,6 +40,12 @@ class _Borrowing(nn.Module):
 
 
 class Gemma4(Quirks):
+    def fix_module(self, module: nn.Module) -> None:
+        if self.text.get("use_bidirectional_attention") == "vision":
+            extend(module.language_model.model, _TwoWayInWindow)
+
+
+class Gemma4Unified(Gemma4):
     def fix_config(self) -> None:
         vision = self.config.get("vision_config") or {}
         if vision.keys() >= {"patch_size", "pooling_kernel_size"}:
@@ -47,8 +53,15 @@ class Gemma4(Quirks):
             vision.setdefault("model_patch_size", size)
 
     def fix_module(self, module: nn.Module) -> None:
-        if self.text.get("use_bidirectional_attention") == "vision":
-            extend(module.language_model.model, _TwoWayInWindow)
+        super().fix_module(module)
+        extend(module, _Incurious)
+
+
+class _Incurious(nn.Module):
+    """mlx-vlm searches every step's tokens for an image, which waits for the device."""
+
+    def _should_disable_chunked_prefill(self, *_: Any, **__: Any) -> bool:
+        return self._base_no_chunked_prefill
 
 
 class _TwoWayInWindow(nn.Module):
