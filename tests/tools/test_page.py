@@ -68,6 +68,7 @@ def send(page, text: str) -> None:
 def test_a_dropped_image_is_seen_and_a_long_reply_has_a_lane_until_it_is_stopped(page, server):
     visit(page, server.url)
     page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Max tokens").fill("24")
     give(page, "drop", "picture.png", "red")
     send(page, "What colour is this image?")
     expect(page.locator(".assistant .text")).to_contain_text("red", ignore_case=True)
@@ -77,6 +78,7 @@ def test_a_dropped_image_is_seen_and_a_long_reply_has_a_lane_until_it_is_stopped
         route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
 
     page.route("**/chat/completions", endless)
+    page.get_by_label("Max tokens").clear()
     send(page, "Tell a long story.")
     expect(page.locator(".lane.mine:not(.ended) [data-phase=decode]")).to_be_visible()
     expect(page.locator(".assistant .text").last).not_to_be_empty()
