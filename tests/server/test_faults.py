@@ -1,6 +1,8 @@
 """Every way in which a request can end early frees its place, and tells the client."""
 
+import gc
 import logging
+import weakref
 from itertools import repeat
 
 import pytest
@@ -107,3 +109,14 @@ def test_each_request_is_one_log_line_without_its_text(http, model, caplog):
     assert second.endswith("error=context_length_exceeded")
     assert "secret" not in caplog.text
     assert "Hello" not in caplog.text
+
+
+def test_a_refused_request_lets_go_of_its_media_without_waiting_for_the_collector(http, model):
+    model.before = PromptTooLong("Long.")
+    gc.disable()
+    try:
+        http.post(CHAT, json={"messages": HI})
+        conversation = weakref.ref(model.asked.pop()[0])
+        eventually(lambda: conversation() is None, seconds=30)
+    finally:
+        gc.enable()

@@ -46,6 +46,8 @@ def build_app(service: Service) -> FastAPI:
 async def _tell_failure(request: Request, error: Exception) -> Response:
     failure = Failure.of(error)
     request.state.record.error = failure.code
+    if failure.code != "internal_error":  # uvicorn is yet to log that one
+        error.__traceback__ = None  # its frames hold the body
     return failure.response(request.scope["path"])
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import re
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from mlx_weft.server.settings import ServerSettings
 from mlx_weft.settings import MIB
 
 B = TypeVar("B", bound=Body)
+T = TypeVar("T")
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _LONE_SURROGATE = re.compile(rb"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w")
@@ -24,12 +26,15 @@ _LONE_SURROGATE = re.compile(rb"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-
 
 async def read_body(request: Request, schema: type[B]) -> B:
     raw = await _receive(request, Service.of(request))
-    if len(raw) < MIB:
-        body = schema.parse(_decode(raw))
-    else:
-        body = await asyncio.to_thread(lambda: schema.parse(_decode(raw)))
+    body = await digest(request, lambda: schema.parse(_decode(raw)))
     request.state.record.ignored = body.unknown_fields()
     return body
+
+
+async def digest(request: Request, work: Callable[[], T]) -> T:
+    """Does work that grows with the body. For a large one it leaves the loop to the streams."""
+    large = Service.of(request).uploads.held_by(request.state.record) > MIB
+    return await asyncio.to_thread(work) if large else work()
 
 
 async def _receive(request: Request, service: Service) -> bytearray:

@@ -137,4 +137,6 @@ class Exchange(Response):
         self._record.error = failure.code
         if failure.code == "internal_error":
             log.error("Request %s failed", self._writer.id, exc_info=error)
+        # Its frames hold the request's media, in a cycle that only a full collection would free.
+        error.__traceback__ = None
         return failure

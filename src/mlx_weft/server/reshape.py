@@ -9,7 +9,7 @@ Piece = TextDelta | ReasoningDelta
 
 
 def chained(replies: Sequence[AsyncIterable[Event]], n: int) -> AsyncIterator[Event]:
-    """Several prompts' replies as one, `n` choices each. They run together, and are read in turn."""
+    """Several prompts' replies as one, `n` choices each. They still share the batch."""
     return aiter(replies[0]) if len(replies) == 1 else _chained(replies, n)
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from mlx_weft.server.body import read_body
+from mlx_weft.server.body import digest, read_body
 from mlx_weft.server.exchange import Exchange
 from mlx_weft.server.openapi import takes
 from mlx_weft.server.protocols.chat.request import ChatRequest
@@ -25,7 +25,7 @@ BODIES = (ChatRequest, CompletionRequest, MessagesRequest, ResponsesRequest)
 async def create_chat_completion(request: Request) -> Response:
     body = await read_body(request, ChatRequest)
     writer = ChatWriter(Service.of(request).registry.resolve(body.model), body)
-    return Exchange(request, body, [body.conversation()], writer)
+    return Exchange(request, body, [await digest(request, body.conversation)], writer)
 
 
 @router.post("/v1/completions", openapi_extra=takes(CompletionRequest))
@@ -39,13 +39,13 @@ async def create_completion(request: Request) -> Response:
 async def create_message(request: Request) -> Response:
     body = await read_body(request, MessagesRequest)
     writer = MessagesWriter(Service.of(request).registry.resolve(body.model))
-    return Exchange(request, body, [body.conversation()], writer)
+    return Exchange(request, body, [await digest(request, body.conversation)], writer)
 
 
 @router.post("/v1/responses", openapi_extra=takes(ResponsesRequest))
 async def create_response(request: Request) -> Response:
     service, body = Service.of(request), await read_body(request, ResponsesRequest)
-    history = body.history(service.responses)
+    history = await digest(request, partial(body.history, service.responses))
     keep = partial(service.responses.add, history=history) if body.store else None
     writer = ResponsesWriter(service.registry.resolve(body.model), body, keep)
     return Exchange(request, body, [body.conversation(history)], writer)

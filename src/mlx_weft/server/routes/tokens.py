@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request
 from pydantic import StrictInt
 
 from mlx_weft.errors import RequestError
-from mlx_weft.server.body import read_body
+from mlx_weft.server.body import digest, read_body
 from mlx_weft.server.openapi import takes
 from mlx_weft.server.protocols.chat.request import ChatMessage, ChatRequest
 from mlx_weft.server.protocols.messages.request import MessagesRequest
@@ -39,7 +39,7 @@ async def tokenize(request: Request) -> Json:
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
     async with Service.of(request).registry.lease(body.model) as instance:
         if body.prompt is None:
-            tokens = list(await instance.prompt_tokens(body.conversation()))
+            tokens = list(await instance.prompt_tokens(await digest(request, body.conversation)))
         else:
             tokens = await asyncio.to_thread(
                 instance.tokenize, body.prompt, body.add_special_tokens
@@ -64,4 +64,5 @@ async def detokenize(request: Request) -> Json:
 async def count_tokens(request: Request) -> Json:
     body = await read_body(request, MessagesRequest)
     async with Service.of(request).registry.lease(body.model) as instance:
-        return {"input_tokens": len(await instance.prompt_tokens(body.conversation()))}
+        conversation = await digest(request, body.conversation)
+        return {"input_tokens": len(await instance.prompt_tokens(conversation))}

@@ -62,15 +62,15 @@ class ResponseStore:
         return self._entry(response_id).history
 
     def item(self, item_id: str) -> WholeItem:
-        for entry in reversed(self._entries.values()):
+        for entry in list(self._entries.values()):  # a copy: a large request reads from a thread
             if item_id in entry.items:
                 return entry.items[item_id]
         raise self._missing(item_id)
 
     def _entry(self, response_id: str) -> _Entry:
-        if response_id not in self._entries:
+        if (entry := self._entries.get(response_id)) is None:
             raise self._missing(response_id)
-        return self._entries[response_id]
+        return entry
 
     def _missing(self, name: str) -> Failure:
         return Failure(
