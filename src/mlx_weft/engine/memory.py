@@ -88,7 +88,7 @@ class Budget:
                 "quantized model."
             )
         self.workspace = workspace_bytes(weights, self.total)
-        wanted = max(256 * MIB, weights // 2, context_bytes)
+        wanted = max(128 * MIB, weights // 4, context_bytes)
         chosen = min(wanted, int(self.total * settings.cache_fraction))
         self.cache_limit = chosen if settings.cache_bytes is None else settings.cache_bytes
         self._share = _Share(wake, fixed=weights + self.workspace)
@@ -126,6 +126,6 @@ class Budget:
 
 def limit_allocator(budget: Budget, wire: bool) -> None:
     """MLX's own limits refuse nothing, but they bound its pool of freed buffers and stop paging."""
-    mx.set_cache_limit(budget.workspace // 2)
+    mx.set_cache_limit(min(budget.workspace // 2, max(48 * MIB, budget.weights // 12)))
     if wire and mx.metal.is_available():
         mx.set_wired_limit(device_memory())
