@@ -3,6 +3,7 @@
 import io
 import wave
 
+import av
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -17,7 +18,7 @@ def sample(modality: Modality | None, variant: int = 0) -> Conversation:
     if modality is None:
         question = f"Write a story about a {_COLOURS[variant % 4]} boat." + " Go on." * variant
         return Conversation((Message("user", (Text(question),)),))
-    make = {"image": picture, "video": clip, "audio": sound}[modality]
+    make = picture if modality == "image" else clip if modality == "video" else sound
     parts = Text("Here. " * (variant + 1)), Media(modality, make(variant)), Text("Describe it.")
     return Conversation((Message("user", parts),))
 
@@ -31,8 +32,6 @@ def picture(variant: int) -> Image.Image:
 
 def clip(variant: int) -> bytes:
     """Two seconds of a disc that moves."""
-    import av
-
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("mpeg4", rate=2)

@@ -1,18 +1,24 @@
 """What the factory refuses, and that each refusal names the way out."""
 
+import base64
+import io
 import json
+import re
 import shutil
 from contextlib import closing
 
 import mlx.core as mx
 import mlx.nn as nn
+import openai
 import pytest
 
 from mlx_weft.checkpoint import find_checkpoint
 from mlx_weft.errors import ModelError
 from mlx_weft.factory import Factory, build_instance
+from mlx_weft.samples import picture
 from mlx_weft.settings import EngineSettings, ModelSettings
 from tests.families.driving import settings_for
+from tests.support.serving import running_server
 from tests.support.tiny import tiny_checkpoint
 
 
@@ -130,3 +136,20 @@ def test_a_model_on_disk_starts_without_the_network(monkeypatch):
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("It asked the network."))
     assert find_checkpoint(settings).folder == folder
     assert not (folder / "onnx").exists()
+
+
+def test_a_quantized_qwen_answers_text_and_images_with_continuous_batching():
+    """The form of mlx-community/Qwen2.5-VL-7B-Instruct-4bit, which others answered with nothing."""
+    picture(0).save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    image = {"type": "image_url", "image_url": {"url": url}}
+    folder = tiny_checkpoint("qwen2_5_vl", "4bit")
+    with running_server(folder, "--continuous-batching", "--served-model-name", "qwen") as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        for content in ("Hello", [image, {"type": "text", "text": "What is this?"}]):
+            messages = [{"role": "user", "content": content}]
+            reply = client.chat.completions.create(
+                model="qwen", messages=messages, max_tokens=8, temperature=0
+            )
+            assert reply.choices[0].message.content.strip()
+        assert re.search("Kernels: .+ Batching: all requests share one batch", server.log)

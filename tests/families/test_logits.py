@@ -1,6 +1,7 @@
 """Every named family computes what transformers does, from real messages."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -47,11 +48,12 @@ def test_a_family_gives_the_logits_of_transformers_alone_and_in_a_batch(name):
             assert_close(answer, expected[: len(answer.tokens)])
 
 
-def test_deepseek_ocr_gives_the_logits_of_mlx_vlms_own_loop():
+@pytest.mark.parametrize("tuned", [False, True])
+def test_deepseek_ocr_gives_the_logits_of_mlx_vlms_own_loop(tuned):
     """Transformers lacks the family, and mlx-vlm's loop takes one image."""
     settings = settings_for(tiny_checkpoint("deepseekocr"), step_tokens=13, self_check=False)
     chats = [SHORT, ONE_IMAGE, LONG, TWO_IMAGES]
-    with driving(settings) as driver:
+    with driving(replace(settings, tuned_kernels=tuned)) as driver:
         batched, alone = driver.staggered(chats), driver.alone(chats)
     factory = Factory(settings)
     module = factory.load().module

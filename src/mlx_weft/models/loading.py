@@ -6,7 +6,7 @@ import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -84,7 +84,7 @@ def _assemble(checkpoint: Checkpoint, quirks: Quirks, trusted: bool) -> nn.Modul
     config, parsed = dict(quirks.config), module.config
     weights: Weights = {}
     for file in checkpoint.weight_files:
-        weights |= mx.load(str(file), format="safetensors")
+        weights |= cast(Weights, mx.load(str(file), format="safetensors"))
     weights = vlm.sanitize_weights(module, quirks.fix_weights(weights))
     for class_name, part in _PARTS.items():
         if hasattr(package, class_name) and hasattr(parsed, f"{part}_config"):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -16,8 +17,8 @@ from mlx_weft.models.pool import Pool, Seat
 from mlx_weft.models.step import Row
 from mlx_weft.prompt import Prompt
 
-# Distances, in units of the logits' own spread. Rounding in 16 bits gives 0.01 to 0.03, and a
-# wrong position or mask gives 0.2 or more.
+# Distances, in units of the logits' own spread. On SmolVLM, rounding in 16 bits gives about 0.02,
+# and a mask that is off by one token gives 0.12 or more.
 _LEAST_TOLERANCE = {4: 0.005, 2: 0.08}  # by the bytes of a number
 _MOST_TOLERANCE = 0.25
 _NOISE_MARGIN = 4
@@ -49,9 +50,9 @@ def plain_probe(model: Model, prompt: Prompt, reply: Sequence[int]) -> Probe:
 
 def scan_towers(model: Model) -> None:
     """A short check does not run the towers, so their weights are looked at instead."""
-    weights = tree_flatten(model.module.parameters())
-    found = [mx.isnan(w).any() for name, w in weights if not name.startswith("language_model.")]
-    if found and mx.stack(found).any():
+    weights: list[Any] = list(tree_flatten(model.module.parameters()))
+    peaks = [w.max() for name, w in weights if w.size and not name.startswith("language_model.")]
+    if peaks and mx.isnan(mx.stack(peaks)).any():
         raise NotFinite
 
 

@@ -71,12 +71,13 @@ class _TwoWayInWindow(nn.Module):
     """
 
     def _make_masks(self, h: mx.array, cache: list, token_kinds: mx.array | None = None) -> list:
-        causal = super()._make_masks(h, cache, None)
+        make = super()._make_masks  # type: ignore[misc]
+        causal = make(h, cache, None)
         if token_kinds is None or token_kinds.shape[1] != h.shape[1]:
             return causal
         indices = mx.arange(h.shape[1])
         near = indices[:, None] - indices < self.window_size
-        opened = super()._make_masks(h, cache, token_kinds)
+        opened = make(h, cache, token_kinds)
         return [
             mask & near if layer.layer_type == "sliding_attention" and _is_array(mask) else plain
             for layer, mask, plain in zip(self.layers, opened, causal, strict=True)

@@ -11,13 +11,14 @@ class TellsPositions(nn.Module):
 
     def get_input_embeddings(self, input_ids: mx.array, *args: Any, **kwargs: Any) -> Any:
         language = self.language_model
+        embed = super().get_input_embeddings  # type: ignore[misc]
         if "mask" in kwargs:  # mlx-vlm's own loop, which looks for them where they were left
-            return super().get_input_embeddings(input_ids, *args, **kwargs)
+            return embed(input_ids, *args, **kwargs)
 
         # That loop may be in the middle of a reply, so what it left must stay as it is.
         left = {name: getattr(language, name, None) for name in ("_position_ids", "_rope_deltas")}
         language._position_ids = None
-        embedded = super().get_input_embeddings(input_ids, *args, **kwargs)
+        embedded = embed(input_ids, *args, **kwargs)
         if embedded.position_ids is None:
             embedded.position_ids = language._position_ids
         if embedded.position_ids is None:
