@@ -48,7 +48,8 @@ endfunction()
 add_path(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_path(avx2 -mavx2 -mfma -mf16c)
-  add_path(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni -mfma)
+  add_path(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni -mfma
+                  -mprfchw)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION mlx_weft/kernels)

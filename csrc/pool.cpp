@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <chrono>
 #include <memory>
@@ -10,6 +11,7 @@ namespace {
 
 // Longer than the gaps inside a layer, and shorter than a sleep and a wake-up cost.
 constexpr auto kSpin = std::chrono::microseconds(50);
+constexpr auto kPatience = std::chrono::seconds(2);
 
 void relax() {
 #if defined(__x86_64__)
@@ -22,19 +24,20 @@ void relax() {
 }  // namespace
 
 template <class Ready>
-void Pool::Signal::wait(Ready ready) {
+bool Pool::Signal::wait(Ready ready) {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
   do {
     for (int spin = 0; spin < 16; ++spin) {
-      if (ready()) return;
+      if (ready()) return true;
       relax();
     }
   } while (std::chrono::steady_clock::now() < deadline);
 
   std::unique_lock lock(mutex_);
   ++sleepers_;
-  changed_.wait(lock, ready);
+  const bool is_ready = changed_.wait_for(lock, kPatience, ready);
   --sleepers_;
+  return is_ready;
 }
 
 void Pool::Signal::notify() {
@@ -50,16 +53,14 @@ Pool& Pool::of_this_thread(int threads) {
   return *pool;
 }
 
-Pool::Pool(int threads) : threads_(threads), shares_(threads) {
-  for (int thread = 1; thread < threads; ++thread) {
-    workers_.emplace_back(&Pool::serve, this, thread);
-  }
-}
+Pool::Pool(int threads) : threads_(threads), shares_(threads) {}
 
 Pool::~Pool() {
   closing_ = true;
   started_.notify();
-  for (auto& worker : workers_) worker.join();
+  for (Share& share : shares_) {
+    if (share.worker.joinable()) share.worker.join();
+  }
 }
 
 void Pool::run(int count, const void* context, Call call) {
@@ -67,6 +68,8 @@ void Pool::run(int count, const void* context, Call call) {
     for (int index = 0; index < count; ++index) call(context, index, 0);
     return;
   }
+  for (int thread = 1; thread < threads_; ++thread) staff(thread);
+  if (const int core = sched_getcpu(); core != callers_core_) keep_workers_off(core);
   context_ = context;
   call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
@@ -78,17 +81,38 @@ void Pool::run(int count, const void* context, Call call) {
   ++job_;
   started_.notify();
   work(0);
-  finished_.wait([&] { return unfinished_ == 0; });
+  while (!finished_.wait([&] { return unfinished_ == 0; })) continue;
+}
+
+void Pool::staff(int thread) {
+  Share& share = shares_[thread];
+  if (share.staffed) return;
+  if (share.worker.joinable()) share.worker.join();
+  share.staffed = true;
+  share.worker = std::thread(&Pool::serve, this, thread);
+  callers_core_ = -1;
+}
+
+// When no core is idle, Linux wakes a worker on the core of the thread that woke it, and there
+// the two only take turns.
+void Pool::keep_workers_off(int core) {
+  callers_core_ = core;
+  cpu_set_t cores;
+  if (core < 0 || sched_getaffinity(0, sizeof cores, &cores) || CPU_COUNT(&cores) < 2) return;
+  CPU_CLR(core, &cores);
+  for (int thread = 1; thread < threads_; ++thread) {
+    pthread_setaffinity_np(shares_[thread].worker.native_handle(), sizeof cores, &cores);
+  }
 }
 
 void Pool::serve(int thread) {
   pthread_setname_np(pthread_self(), "weft-kernels");
-  for (uint64_t seen = 0;;) {
-    started_.wait([&] { return job_ != seen || closing_; });
-    if (closing_) return;
+  uint64_t seen = 0;
+  while (started_.wait([&] { return job_ != seen || closing_; }) && !closing_) {
     seen = job_;
     work(thread);
   }
+  shares_[thread].staffed = false;
 }
 
 void Pool::work(int thread) {

@@ -13,6 +13,7 @@ namespace weft {
 // Each thread works through its own range of tasks from the front, so that it reads memory in
 // order, and then takes from the back of the others'. A job ends when its tasks are done, not
 // when every thread has turned up, so a thread that has lost its core holds nobody back.
+// Idle workers end, because the stream thread that owns a pool outlives its model.
 class Pool {
  public:
   // The calling thread's own pool. Engines never wait for each other's.
@@ -39,13 +40,16 @@ class Pool {
   };
   struct alignas(64) Share {
     std::atomic<Range> range{};
+    std::thread worker;  // none for the first share, which is the caller's
+    std::atomic<bool> staffed{false};
   };
 
   // Waits by spinning for a moment, then by sleeping: Python's threads need the cores too.
   class Signal {
    public:
+    // Gives up after a long time, and returns whether it is ready.
     template <class Ready>
-    void wait(Ready ready);
+    bool wait(Ready ready);
     void notify();
 
    private:
@@ -55,13 +59,15 @@ class Pool {
   };
 
   void run(int count, const void* context, Call call);
+  void staff(int thread);
+  void keep_workers_off(int core);
   void serve(int thread);
   void work(int thread);
   int claim(int owner, bool from_front);
 
   const int threads_;
   std::vector<Share> shares_;
-  std::vector<std::thread> workers_;
+  int callers_core_ = -1;
   alignas(64) std::atomic<uint64_t> job_{0};
   const void* context_ = nullptr;
   Call call_ = nullptr;

@@ -69,8 +69,7 @@ inline void prefetch(const Store& store, int head, int size, int capacity, int p
   const size_t bytes = size * (store.group ? 1 : size_of(store.type()));
   const int count = min(kChunk, last + 1 - position);
   for (int i = 0, column = position % capacity; i < count; ++i) {
-    const byte* numbers = store.numbers.at(head, column).data;
-    for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(numbers + line, 0, 2);
+    prefetch(store.numbers.at(head, column).data, bytes);
     if (++column == capacity) column = 0;
   }
 }

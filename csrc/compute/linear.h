@@ -75,6 +75,10 @@ inline void product(const Input& x, const Matrix& matrix, const Place& place, Ch
 // Writes one tile of x * matrix + bias, plus `residual` if there is one, to `out`.
 inline void store_product(const Input& x, const Matrix& matrix, const Place& place, Rows out,
                           const Rows* residual = nullptr) {
+  // Another core may hold these lines. Fetching them takes no time if it starts now.
+  for (int r = 0; r < place.rows; ++r) {
+    prefetch<true>(out.at(place.row + r, place.panel * kChunk), kChunk * size_of(out.type));
+  }
   Chunk sums[kTileRows];
   product(x, matrix, place, sums);
   for (int r = 0; r < place.rows; ++r) {
@@ -98,6 +102,7 @@ inline void mlp(Pool& pool, Rows x, int rows, const Mlp& mlp, Rows out, const No
   const Input input(rows, *mlp.up), hidden(rows, *mlp.down);
   input.fill(pool, x, norm);
   for_tiles(pool, input, mlp.up->panel_count(), [&](const Place& place) {
+    prefetch<true>(hidden.at(place.row, place.panel), place.rows * chunk_bytes(hidden.coding));
     Chunk up[kTileRows], gate[kTileRows];
     product(input, *mlp.up, place, up);
     if (mlp.gate) product(input, *mlp.gate, place, gate);

@@ -68,9 +68,11 @@ inline void add_line(Floats (&sums)[R][W], const byte* x, const byte* line, int 
       UNROLLED for (int v = 0; v < W; ++v) sums[r][v] = dot_pairs(sums[r][v], weights[v], pair);
     }
 #else
+    // Reading two bytes on finds the odd inputs with no mask, for which there is no register.
+    // So a panel must have two readable bytes after it.
     add_products(sums, x, [&](int v) { return Floats(words(v) << 16); });
-    asm volatile("" ::: "memory");  // Read the line again: there is no register to keep it in.
-    add_products(sums, x + sizeof(float), [&](int v) { return Floats(words(v) & 0xffff0000); });
+    line += 2;
+    add_products(sums, x + sizeof(float), [&](int v) { return Floats(words(v) << 16); });
 #endif
   }
 }

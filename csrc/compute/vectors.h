@@ -42,6 +42,16 @@ inline void store(byte* to, Type type, Floats x, int count) {
   std::memcpy(to, padded, max(count, 0) * size_of(type));
 }
 
+// Asks for memory that will soon be read, or written. The compiler would drop a loop that did
+// nothing else, were it not for the empty statement.
+template <bool kWrite = false>
+inline void prefetch(const byte* start, size_t bytes) {
+  for (size_t line = 0; line < bytes; line += 64) {
+    __builtin_prefetch(start + line, kWrite, kWrite ? 3 : 2);
+    asm volatile("");
+  }
+}
+
 // One number, in every lane.
 inline Floats load_one(const byte* from, Type type) {
   if (type == Type::float32) return splat(read<float>(from));

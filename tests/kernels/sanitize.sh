@@ -22,7 +22,9 @@ import mlx.core
 import pytest
 
 name, (library,) = "mlx_weft.kernels._native", Path(sys.argv[1]).glob("_native*.so")
-sys.modules[name] = module_from_spec(spec_from_file_location(name, library))
+spec = spec_from_file_location(name, library)
+sys.modules[name] = module_from_spec(spec)
+spec.loader.exec_module(sys.modules[name])
 # A sanitizer writes its report to the real stderr, and then ends the process.
 sys.exit(pytest.main(["tests/kernels", "--capture=sys", *sys.argv[2:]]))
 PYTHON
