@@ -129,7 +129,9 @@ def test_bad_json_gets_a_400_that_says_what_is_wrong(http, body, words):
 
 
 TRICKY = st.text('"\\[]{},a', max_size=6)
-VALUES = st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner))
+VALUES = st.recursive(
+    TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner), max_leaves=8
+)
 
 
 def depth_of(value):

@@ -1,5 +1,6 @@
 """Starting, filling up and stopping the real command."""
 
+import base64
 import json
 import signal
 import socket
@@ -9,6 +10,7 @@ import sys
 import httpx
 import pytest
 
+from mlx_weft.samples import clip, sound
 from tests.server.clients import (
     HI,
     asking,
@@ -23,6 +25,7 @@ from tests.support.serving import ONE_TILE, SMOLVLM, WEFT, eventually, running_s
 from tests.support.tiny import tiny_checkpoint
 
 SYSTEM = [{"role": "system", "content": "You answer questions about pictures. " * 10}]
+VIDEO = {"type": "video_url", "video_url": {"url": base64.b64encode(clip(0)).decode()}}
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +79,20 @@ def test_a_full_queue_gives_a_429_and_a_chat_goes_ahead_of_a_bulk_job(narrow):
             assert eventually(lambda: set(running()) - {first_id}) == {next(urgent)["id"]}
 
 
+def test_video_and_audio_parts_reach_a_model_whose_name_does_not_say_so():
+    data = base64.b64encode(sound(0)).decode()
+    audio = {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
+    with running_server(tiny_checkpoint("gemma4"), "--served-model-name", "notes") as server:
+        lengths = [
+            chat(server.url, asking("What is this?", *parts), max_tokens=1)["usage"][
+                "prompt_tokens"
+            ]
+            for parts in ([], [VIDEO], [VIDEO, audio])
+        ]
+        assert lengths[0] < lengths[1] < lengths[2]
+        assert engine(server.url)["totals"]["media_encoded"] >= 2
+
+
 def test_a_taken_port_is_one_line_before_any_model_is_looked_for():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
@@ -98,12 +115,13 @@ def test_sigterm_lets_an_open_stream_finish():
         assert "Traceback" not in server.log
 
 
-def test_a_text_model_refuses_images_and_a_second_signal_stops_it_at_once():
+def test_a_text_model_refuses_media_and_a_second_signal_stops_it_at_once():
     with running_server(tiny_checkpoint("llama"), "--drain-timeout", 600) as server:
-        body = {"messages": asking("What is this?", image_part("red"))}
-        refusal = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=None)
-        assert refusal.status_code == 400
-        assert "image" in refusal.json()["error"]["message"]
+        for kind, part in (("image", image_part("red")), ("video", VIDEO)):
+            body = {"messages": asking("What is this?", part)}
+            refusal = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=None)
+            assert refusal.status_code == 400
+            assert kind in refusal.json()["error"]["message"]
 
         with long_stream(server.url, max_tokens=4000, n=64):
             server.process.send_signal(signal.SIGTERM)
