@@ -21,10 +21,9 @@ void relax() {
 #endif
 }
 
-}  // namespace
-
+// Only for a moment: Python's threads need the cores too.
 template <class Ready>
-bool Pool::Signal::wait(Ready ready) {
+bool spin_until(Ready ready) {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
   do {
     for (int spin = 0; spin < 16; ++spin) {
@@ -32,7 +31,20 @@ bool Pool::Signal::wait(Ready ready) {
       relax();
     }
   } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
 
+bool is_running(pthread_t thread) {
+  clockid_t clock;
+  timespec before, after;
+  return pthread_getcpuclockid(thread, &clock) || clock_gettime(clock, &before) ||
+         clock_gettime(clock, &after) || before.tv_nsec != after.tv_nsec;
+}
+
+}  // namespace
+
+template <class Ready>
+bool Pool::Signal::sleep_until(Ready ready) {
   std::unique_lock lock(mutex_);
   ++sleepers_;
   const bool is_ready = changed_.wait_for(lock, kPatience, ready);
@@ -81,7 +93,10 @@ void Pool::run(int count, const void* context, Call call) {
   ++job_;
   started_.notify();
   work(0);
-  while (!finished_.wait([&] { return unfinished_ == 0; })) continue;
+  const auto finished = [&] { return unfinished_ == 0; };
+  if (spin_until(finished)) return;
+  lend_core_to_straggler();
+  while (!finished_.sleep_until(finished)) continue;
 }
 
 void Pool::staff(int thread) {
@@ -101,17 +116,40 @@ void Pool::keep_workers_off(int core) {
   if (core < 0 || sched_getaffinity(0, sizeof cores, &cores) || CPU_COUNT(&cores) < 2) return;
   CPU_CLR(core, &cores);
   for (int thread = 1; thread < threads_; ++thread) {
-    pthread_setaffinity_np(shares_[thread].worker.native_handle(), sizeof cores, &cores);
+    Share& share = shares_[thread];
+    const std::lock_guard stays(share.leaving);
+    if (share.staffed) pthread_setaffinity_np(share.worker.native_handle(), sizeof cores, &cores);
+  }
+}
+
+// A worker that lost its core in the middle of a task may finish it on the caller's, which is
+// about to fall idle.
+void Pool::lend_core_to_straggler() {
+  const int core = sched_getcpu();
+  for (int thread = 1; thread < threads_ && core >= 0; ++thread) {
+    Share& share = shares_[thread];
+    const std::lock_guard stays(share.leaving);
+    const pthread_t worker = share.worker.native_handle();
+    if (!share.working || is_running(worker)) continue;
+    cpu_set_t cores{};
+    CPU_SET(core, &cores);
+    pthread_setaffinity_np(worker, sizeof cores, &cores);
+    callers_core_ = -1;
+    return;
   }
 }
 
 void Pool::serve(int thread) {
   pthread_setname_np(pthread_self(), "weft-kernels");
   uint64_t seen = 0;
-  while (started_.wait([&] { return job_ != seen || closing_; }) && !closing_) {
+  const auto started = [&] { return job_ != seen || closing_; };
+  while ((spin_until(started) || started_.sleep_until(started)) && !closing_) {
     seen = job_;
+    shares_[thread].working.store(true, std::memory_order_relaxed);
     work(thread);
+    shares_[thread].working.store(false, std::memory_order_relaxed);
   }
+  const std::lock_guard leaves(shares_[thread].leaving);
   shares_[thread].staffed = false;
 }
 

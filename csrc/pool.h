@@ -42,14 +42,15 @@ class Pool {
     std::atomic<Range> range{};
     std::thread worker;  // none for the first share, which is the caller's
     std::atomic<bool> staffed{false};
+    std::mutex leaving;  // while this is held, a worker that is there stays
+    alignas(64) std::atomic<bool> working{false};
   };
 
-  // Waits by spinning for a moment, then by sleeping: Python's threads need the cores too.
   class Signal {
    public:
     // Gives up after a long time, and returns whether it is ready.
     template <class Ready>
-    bool wait(Ready ready);
+    bool sleep_until(Ready ready);
     void notify();
 
    private:
@@ -61,6 +62,7 @@ class Pool {
   void run(int count, const void* context, Call call);
   void staff(int thread);
   void keep_workers_off(int core);
+  void lend_core_to_straggler();
   void serve(int thread);
   void work(int thread);
   int claim(int owner, bool from_front);

@@ -128,6 +128,16 @@ def test_a_tied_embedding_keeps_one_copy_for_both_its_uses(path, bits):
     assert sum(a.nbytes for _, a in tree_flatten(ours.parameters())) < 1.05 * size
 
 
+def test_a_head_that_shares_the_embeddings_weights_still_shares_them(path):
+    table, head = nn.Embedding(1000, 64), nn.Linear(64, 1000, bias=False)
+    head.weight = weight = table.weight
+    model = nn.Sequential(table, head)
+    tune(model, path)
+
+    assert_close(model(mx.array([7])), weight[7:8] @ weight.T, TOLERANCE[mx.float32])
+    assert sum(a.nbytes for _, a in tree_flatten(model.parameters())) < 1.05 * weight.nbytes
+
+
 @pytest.mark.parametrize(
     "make, shape",
     [

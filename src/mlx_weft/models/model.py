@@ -1,7 +1,6 @@
 """A loaded model, as the engine sees it."""
 
 import logging
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -65,8 +64,8 @@ class Model:
 
     @property
     def weight_bytes(self) -> int:
-        leaves: list[tuple[str, Any]] = list(tree_flatten(self.module))
-        return sum({id(a): a.nbytes for _, a in leaves if isinstance(a, mx.array)}.values())
+        leaves = dict(tree_flatten(self.module)).values()
+        return sum({id(a): a.nbytes for a in leaves if isinstance(a, mx.array)}.values())
 
     def _guess_layout(self, settings: EngineSettings) -> Layout:
         """Enough to budget for: full attention in every layer, with no heads shared."""

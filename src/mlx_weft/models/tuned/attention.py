@@ -34,9 +34,9 @@ def seats(step: Step, index: int) -> np.ndarray:
     """For each token: its slab, slot and position, and the first and last position it sees."""
     table = np.empty((step.size, 5), np.int32)
     for number, group in enumerate(step.groups):
-        first, last = group.visible(group.slab.layout.layers[index])
-        for column, value in enumerate((number, group.slots, group.positions, first, last)):
-            table[group.tokens, column] = value
+        rows = table[group.tokens].T
+        rows[0], rows[1], rows[2] = number, group.slots, group.positions
+        rows[3], rows[4] = group.visible(group.slab.layout.layers[index])
     return table
 
 

@@ -23,12 +23,12 @@ class _Packed(nn.Module):
         return self.backend.rows(mx.arange(self.matrix.outputs), self.matrix)
 
 
-class Linear(_Packed, nn.Linear):
+class Linear(_Packed, nn.Linear):  # type: ignore[override]
     def __call__(self, x: mx.array) -> mx.array:
         return self.backend.linear(x, self.matrix)
 
 
-class TiedEmbedding(_Packed, nn.Embedding):
+class TiedEmbedding(_Packed, nn.Embedding):  # type: ignore[override]
     def __call__(self, x: mx.array) -> mx.array:
         return self.backend.rows(x, self.matrix)
 
@@ -40,7 +40,7 @@ class _MaybeTied(nn.Module):
     """A table is best left as it is for look-ups, so it is packed when it is first multiplied."""
 
     def as_linear(self, x: mx.array) -> mx.array:
-        _become(self, TiedEmbedding, native.Arena())
+        _become(self, TiedEmbedding, _pack(self, native.Arena()))
         native.release_freed_memory()
         return self.as_linear(x)
 
@@ -51,6 +51,9 @@ class Embedding(_MaybeTied, nn.Embedding):
 
 class QuantizedEmbedding(_MaybeTied, nn.QuantizedEmbedding):
     pass
+
+
+_TABLES: dict[type, type] = {nn.Embedding: Embedding, nn.QuantizedEmbedding: QuantizedEmbedding}
 
 
 class PatchConvolution(_Packed):
@@ -90,15 +93,20 @@ class LayerNorm(_Norm, nn.LayerNorm):
 
 def tune(modules: list[nn.Module], backend: Any) -> None:
     arena = native.Arena()
+    tables = {id(m.weight): m for m in modules if type(m) in _TABLES and _can_pack(m)}
+    for table in tables.values():
+        table.__class__, table.backend = _TABLES[type(table)], backend
     for module in modules:
         kind = type(module)
         if kind in (nn.Linear, nn.QuantizedLinear) and _can_pack(module):
-            _become(module, Linear, arena)
-        elif kind in (nn.Embedding, nn.QuantizedEmbedding) and _can_pack(module):
-            module.__class__ = Embedding if kind is nn.Embedding else QuantizedEmbedding
+            tied = tables.pop(id(module.weight), None)
+            _become(module, Linear, _pack(module, arena))
+            if tied is not None and "bias" not in module:
+                _become(tied, TiedEmbedding, module.matrix)
+                del tied.storage  # it is counted once
         elif kind in (nn.Conv2d, nn.Conv3d) and _cuts_patches(module):
             module.kernel = list(module.weight.shape[1:-1])
-            _become(module, PatchConvolution, arena)
+            _become(module, PatchConvolution, _pack(module, arena))
         elif kind in (nn.RMSNorm, nn.LayerNorm) and "weight" in module:
             weight, centered = module.weight, kind is nn.LayerNorm
             module.norm = native.Norm(weight.size, weight, module.get("bias"), module.eps, centered)
@@ -109,12 +117,14 @@ def tune(modules: list[nn.Module], backend: Any) -> None:
     native.release_freed_memory()
 
 
-def _become(module: nn.Module, kind: type[_Packed], arena: Any) -> None:
+def _pack(module: nn.Module, arena: Any) -> Any:
     weight, bias = module.weight, module.get("bias")
     if "scales" in module:
-        matrix = native.Matrix(arena, weight, module.scales, module.biases, module.bits, bias)
-    else:
-        matrix = native.Matrix(arena, weight.reshape(len(weight), -1), bias)
+        return native.Matrix(arena, weight, module.scales, module.biases, module.bits, bias)
+    return native.Matrix(arena, weight.reshape(len(weight), -1), bias)
+
+
+def _become(module: nn.Module, kind: type[_Packed], matrix: Any) -> None:
     for name in ("weight", "scales", "biases", "bits", "group_size", "mode"):
         if hasattr(module, name):
             delattr(module, name)
