@@ -11,6 +11,13 @@ from mlx_weft.conversation import Modality
 Inputs = Mapping[str, Any]
 
 
+def input_bytes(value: Any) -> int:
+    """The size of the arrays in `Inputs`, or in any part of them."""
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(input_bytes, value.values() if isinstance(value, Mapping) else value))
+    return getattr(value, "nbytes", 0)
+
+
 @dataclass(eq=False)
 class MediaSpan:
     """One image, clip or sound at `tokens[start:end]`, its opening and closing marks included.

@@ -43,8 +43,8 @@ class EngineSettings:
     step_tokens: int | None = None  # prompt tokens in one step; None measures and chooses
     memory_bytes: int | None = None  # None takes `memory_fraction` of the device's
     memory_fraction: float = 0.9
-    cache_bytes: int | None = None  # for both caches; None chooses, up to `cache_fraction`
-    cache_fraction: float = 0.2
+    cache_bytes: int | None = None  # for both caches; None takes `cache_fraction` of the budget
+    cache_fraction: float | None = None  # None chooses by the model
     prefix_cache: bool = True
     kv_bits: Literal[8] | None = None
     kv_group_size: int = 64

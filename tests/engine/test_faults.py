@@ -7,7 +7,7 @@ import pytest
 from mlx_weft.engine import Engine, SharedMemory
 from mlx_weft.engine.job import End, Job, Token
 from mlx_weft.engine.loop import Loop
-from mlx_weft.engine.memory import Budget, container_limits
+from mlx_weft.engine.memory import Budget, container_limits, limit_allocator
 from mlx_weft.engine.sampling import greedy
 from mlx_weft.errors import GenerationError, ModelError, Overloaded, PromptTooLong, Unavailable
 from mlx_weft.models.model import Model
@@ -74,6 +74,26 @@ def test_a_prompt_that_could_never_fit_is_refused_with_the_numbers():
 def test_weights_past_the_budget_are_refused():
     with pytest.raises(ModelError, match=r"take 3\.0 MiB.*is 2\.0 MiB"):
         Budget(EngineSettings(memory_bytes=2 * MIB), 3 * MIB, 0, None, lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"), [({}, 128), ({"cache_fraction": 0.5}, 500), ({"cache_bytes": 7 * MIB}, 7)]
+)
+def test_the_caches_get_what_was_asked_for(flags, limit):
+    settings = EngineSettings(memory_bytes=1000 * MIB, **flags)
+    assert Budget(settings, MIB, 0, None, lambda: None).cache_limit == limit * MIB
+
+
+def test_prompts_that_grow_do_not_pile_up_freed_buffers():
+    rig = Rig("llama", room=6, cache_bytes=0)
+    before = mx.set_cache_limit(1 << 40)
+    mx.clear_cache()
+    limit_allocator(rig.budget, wire=False)
+    for length in range(40, 400, 40):
+        rig.ask(text_prompt(length, length), 2)
+    pooled = mx.get_cache_memory()
+    mx.set_cache_limit(before)
+    assert pooled < 4 * MIB  # the cap, and at most the one buffer that passed it
 
 
 def test_engines_share_one_budget_and_an_idle_one_is_woken_to_give_up_its_caches():

@@ -1,7 +1,6 @@
 """What the engine refuses at the door, before it costs another request anything."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from mlx_weft.engine.costs import Costs, length_class
 from mlx_weft.engine.job import Job
@@ -10,7 +9,7 @@ from mlx_weft.engine.memory import megabytes
 from mlx_weft.engine.request import Request
 from mlx_weft.errors import ModelError, Overloaded, PromptTooLong
 from mlx_weft.models.model import Model
-from mlx_weft.prompt import Prompt
+from mlx_weft.prompt import Prompt, input_bytes
 from mlx_weft.settings import EngineSettings
 from mlx_weft.status import Batching
 
@@ -72,22 +71,14 @@ def make_requests(
 def _hold_media(prompt: Prompt, room: int, held: int) -> int:
     """Media may take a quarter of the room. Processed inputs go first: they can be made again."""
     allowed = room // 4 - held
-    kept = sum(span.source_bytes for span in prompt.spans) + _nbytes(prompt.whole_inputs)
+    kept = sum(span.source_bytes for span in prompt.spans) + input_bytes(prompt.whole_inputs)
     if held and kept > max(allowed, 0):
         raise Overloaded(
             f"The requests in line hold {megabytes(held)} of media, and this one adds "
             f"{megabytes(kept)}. The most is {megabytes(room // 4)}. Try again shortly."
         )
     for span in prompt.spans:
-        if kept + _nbytes(span.inputs) > allowed:
+        if kept + input_bytes(span.inputs) > allowed:
             span.inputs = None
-        kept += _nbytes(span.inputs)
+        kept += input_bytes(span.inputs)
     return kept
-
-
-def _nbytes(value: Any) -> int:
-    if isinstance(value, dict):
-        return _nbytes(list(value.values()))
-    if isinstance(value, list | tuple):
-        return sum(map(_nbytes, value))
-    return getattr(value, "nbytes", 0)

@@ -88,9 +88,12 @@ class Budget:
                 "quantized model."
             )
         self.workspace = workspace_bytes(weights, self.total)
-        wanted = max(128 * MIB, weights // 4, context_bytes)
-        chosen = min(wanted, int(self.total * settings.cache_fraction))
-        self.cache_limit = chosen if settings.cache_bytes is None else settings.cache_bytes
+        if settings.cache_bytes is not None:
+            self.cache_limit = settings.cache_bytes
+        elif settings.cache_fraction is not None:
+            self.cache_limit = int(self.total * settings.cache_fraction)
+        else:
+            self.cache_limit = min(max(128 * MIB, weights // 4, context_bytes), self.total // 5)
         self._share = _Share(wake, fixed=weights + self.workspace)
         self._shared.join(self._share)
         self.record(0, 0)
