@@ -43,3 +43,8 @@ class Prompt:
     history_length: int = 0
     # For a model that takes media only with the whole prompt: its inputs for all of `spans`.
     whole_inputs: Inputs | None = None
+
+    @property
+    def source_bytes(self) -> int:
+        """What its media takes for as long as the request lives."""
+        return sum(span.source_bytes for span in self.spans) + input_bytes(self.whole_inputs)

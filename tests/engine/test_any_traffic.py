@@ -35,6 +35,9 @@ def checksum(values):
 class ChecksumPass:
     media_token_bytes = 4
 
+    def __init__(self, two_way):
+        self.two_way = two_way
+
     def __call__(self, rows, drawn):
         chosen = []
         for row in rows:
@@ -42,6 +45,7 @@ class ChecksumPass:
             if row.carried is not None:
                 values[0] = drawn[row.carried].item()
             for encoding, ours, theirs in row.overlaps():
+                assert not self.two_way or theirs == slice(0, SPAN)
                 values[ours] = np.array(encoding.features["inputs_embeds"])[theirs]
             (keys,), end = row.seat.slab.arrays[0], row.start + len(values)
             assert end <= keys.shape[2]
@@ -57,12 +61,12 @@ def checksum_model(engine_settings, can_cut, two_way):
 
     def encode(_, inputs):
         features = {"inputs_embeds": mx.full(SPAN, inputs["picture"])}
-        return Encoding(features, [], None, np.zeros(SPAN, np.int32))
+        return Encoding(features, [], None, np.arange(SPAN)[::-1])
 
     family = Family(two_way_media="all" if two_way else "none")
     encoder = SimpleNamespace(encode=encode)
     return SimpleNamespace(
-        packed=ChecksumPass(), layout=layout, encoder=encoder, family=family,
+        packed=ChecksumPass(two_way), layout=layout, encoder=encoder, family=family,
         slab_kind=Slab, batching="all",
     )  # fmt: skip
 

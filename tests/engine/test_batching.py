@@ -116,6 +116,18 @@ def test_media_that_cannot_be_packed_runs_one_at_a_time_beside_batched_text():
         answer.assert_equals(other)
 
 
+def test_a_chat_goes_ahead_of_a_bulk_job_that_runs_one_at_a_time():
+    rig = Rig(PLAIN)
+    rig.model.batching = "none"
+    bulk = rig.submit(text_prompt(1, 9), 12, priority=1)
+    rig.step(5)
+    chat = rig.submit(text_prompt(2, 9))
+    rig.run_until(lambda: chat.outcome)
+    assert bulk.outcome is None
+    rig.finish()
+    bulk.assert_equals(alone(PLAIN, text_prompt(1, 9), 12))
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=0.3, seed=5)])
 def test_prompt_lookup_changes_no_token(name, sampling):

@@ -1,10 +1,12 @@
 import dataclasses
+import itertools
 import queue
 
 import mlx.core as mx
 import pytest
 
 from mlx_weft.engine import Engine, SharedMemory
+from mlx_weft.engine.admission import make_requests
 from mlx_weft.engine.job import End, Job, Token
 from mlx_weft.engine.loop import Loop
 from mlx_weft.engine.memory import Budget, container_limits, limit_allocator
@@ -63,6 +65,46 @@ def test_a_failed_step_is_retried_apart_and_only_its_cause_fails(name, monkeypat
         answers[seed].assert_equals(alone(name, text_prompt(seed, 9), 12))
 
 
+@pytest.mark.parametrize("call", ["open", "snapshot", "seat"])
+def test_an_allocation_that_fails_costs_a_running_stream_nothing(call, monkeypatch):
+    rig = Rig(PLAIN)
+    stream = rig.submit(text_prompt(1, 9), 20)
+    rig.step(3)
+
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise RuntimeError("no memory")
+
+    monkeypatch.setattr(rig.batch.runner.pool, call, fail_once)
+    other = rig.submit(text_prompt(2, 9), 50)
+    rig.step(3)
+    rig.batch.cancel([other.request])
+    rig.finish()
+    stream.assert_equals(alone(PLAIN, text_prompt(1, 9), 20))
+    assert ("no memory" in str(other.outcome)) == (call == "open")
+
+
+def test_media_that_would_displace_a_running_request_is_told_to_come_back():
+    rig = Rig(PLAIN)
+    job = Job("late", rig.prompt([picture(1), "?"]), greedy(), 5, frozenset(), print)
+    with pytest.raises(Overloaded, match="Try again"):
+        make_requests([job], itertools.count(), "all", rig.costs, 99 * MIB, reserved=99 * MIB - 9)
+
+
+def test_a_request_that_fills_the_budget_moves_to_its_seat_without_a_second_copy():
+    rig = Rig("llama", config={"num_hidden_layers": 8}, room=5, step_tokens=64, cache_bytes=0)
+    answer = rig.submit(text_prompt(1, 900), 3)
+    rig.run_until(lambda: answer.request.streaming)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    rig.batch.rearrange()
+    mx.synchronize()
+    assert mx.get_peak_memory() - before < answer.request.reserved / 2
+    rig.finish()
+    assert len(answer.tokens) == 3
+
+
 def test_a_prompt_that_could_never_fit_is_refused_with_the_numbers():
     rig = Rig(PLAIN, room=1.5)
     with pytest.raises(PromptTooLong, match=r"300 tokens needs [\d.]+ MiB.*leaves [\d.]+ MiB"):
@@ -104,6 +146,9 @@ def test_engines_share_one_budget_and_an_idle_one_is_woken_to_give_up_its_caches
     assert (busy.room, woken) == (20 * MIB, [])
     busy.record(12 * MIB, 0)
     assert (idle.spare(0), woken) == (8 * MIB, ["idle"])
+    idle.claim(5 * MIB)
+    busy.claim(7 * MIB)
+    assert (idle.claimed, busy.claimed) == (0, 5 * MIB)
     idle.close()
     assert busy.room == 60 * MIB
 

@@ -122,3 +122,24 @@ def test_a_retry_goes_on_from_the_chunks_that_a_gone_client_finished(name):
     retry = rig.ask(prompt)
     retry.assert_equals(alone(name, prompt))
     assert cached(retry) == 48
+
+
+def test_text_that_shares_a_system_prompt_does_not_wait_for_anothers_image(monkeypatch):
+    rig = Rig(PLAIN)
+    monkeypatch.setattr(rig.batch.vision, "work", lambda *_: [])  # a tower that takes for ever
+    leader = rig.prompt([words(1, 36), picture(1)])
+    assert 32 < leader.spans[0].start < 64
+    rig.submit(leader)
+    text = rig.submit(Prompt((*leader.tokens[: leader.spans[0].start], 70, 71)))
+    rig.step(20)
+    assert cached(text) == leader.spans[0].start
+
+
+def test_a_choice_that_waits_for_its_sibling_displaces_nobody_meanwhile():
+    rig = Rig(PLAIN, max_num_seqs=2, step_tokens=16)
+    for seed in (1, 2):
+        rig.submit(text_prompt(seed, 5), 60, priority=1)
+    rig.step(3)
+    choices = [rig.submit(text_prompt(3, 200), id="chat") for _ in range(2)]
+    rig.run_until(lambda: choices[1].outcome)
+    assert rig.totals.preemptions == 2

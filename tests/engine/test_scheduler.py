@@ -1,6 +1,7 @@
 """The scheduler on integers, with no weights."""
 
 import itertools
+from types import SimpleNamespace
 
 from mlx_weft.engine.costs import Costs, length_class
 from mlx_weft.engine.job import Job
@@ -25,8 +26,8 @@ class Desk:
         self.scheduler.add(request)
         return request
 
-    def step(self, budget=8):
-        self.scheduler.admit(self.room)
+    def step(self, budget=8, claimed=0):
+        self.scheduler.admit(self.room, claimed)
         chunks = self.scheduler.plan(budget)
         self.scheduler.launched(chunks)
         for chunk in chunks:
@@ -59,11 +60,12 @@ def test_text_is_read_while_images_wait_for_the_tower():
     assert desk.step() == {"text": 5}
 
 
-def test_a_span_that_attends_both_ways_is_never_cut():
+def test_a_picture_that_attends_both_ways_is_never_cut_but_a_clip_is_between_its_frames():
     desk = Desk(two_way=True)
     request = desk.add("photo", 30, spans=[(2, 20)])
-    request.encodings[request.spans[0]] = "encoded"
-    assert [desk.step()["photo"] for _ in range(4)] == [2, 18, 8, 2]
+    frame = list(reversed(range(9)))
+    request.encodings[request.spans[0]] = SimpleNamespace(ahead=frame + frame)
+    assert [desk.step()["photo"] for _ in range(4)] == [11, 9, 8, 2]
 
 
 def test_small_requests_do_not_pass_a_large_one_that_waits_for_memory():
@@ -85,6 +87,15 @@ def test_a_chat_takes_the_place_of_the_youngest_request_of_a_bulk_job():
     assert desk.step() == {"bulk 1": 1, "chat": 3}
     desk.scheduler.remove(chat)
     assert desk.step() == {"bulk 1": 1, "bulk 2": 4}
+
+
+def test_what_another_model_waits_for_stops_newcomers_and_no_stream():
+    desk = Desk(room=600)
+    desk.add("stream", 3)
+    desk.step()
+    desk.add("newcomer", 3)
+    assert desk.step(claimed=500) == {"stream": 1}
+    assert desk.step() == {"stream": 1, "newcomer": 3}
 
 
 def test_length_classes_hold_their_length_and_waste_less_as_they_grow():

@@ -43,10 +43,12 @@ def make_requests(
     batching: Batching,
     costs: Costs,
     room: int,
-    held: int,
+    held: int = 0,
+    reserved: int = 0,
 ) -> list[Request]:
-    """`room` is the most that requests can have, and `held` what others' media takes of it."""
-    media = {job.prompt: _hold_media(job.prompt, room, held) for job in jobs}
+    """Of the `room` that requests can have, others' media has `held` and the batch `reserved`."""
+    prompts = {job.prompt for job in jobs}
+    media = {prompt: _hold_media(prompt, room, held, reserved) for prompt in prompts}
     requests = []
     for job in jobs:
         prompt = job.prompt
@@ -68,17 +70,20 @@ def make_requests(
     return requests
 
 
-def _hold_media(prompt: Prompt, room: int, held: int) -> int:
-    """Media may take a quarter of the room. Processed inputs go first: they can be made again."""
-    allowed = room // 4 - held
-    kept = sum(span.source_bytes for span in prompt.spans) + input_bytes(prompt.whole_inputs)
-    if held and kept > max(allowed, 0):
+def _hold_media(prompt: Prompt, room: int, held: int, reserved: int) -> int:
+    """Media may take a quarter of the room, and never what a running request has.
+
+    Processed inputs get half of that, because they can be made again.
+    """
+    free, kept = room - reserved - held, prompt.source_bytes
+    allowed = max(min(free, room // 4 - held) if held else free, 0)
+    if kept > allowed and (held or reserved):
         raise Overloaded(
-            f"The requests in line hold {megabytes(held)} of media, and this one adds "
-            f"{megabytes(kept)}. The most is {megabytes(room // 4)}. Try again shortly."
+            f"This request's media takes {megabytes(kept)}, and the requests before it leave "
+            f"{megabytes(allowed)} of the memory budget for it. Try again shortly."
         )
     for span in prompt.spans:
-        if kept + input_bytes(span.inputs) > allowed:
+        if kept + input_bytes(span.inputs) > min(free, room // 8 - held):
             span.inputs = None
         kept += input_bytes(span.inputs)
     return kept

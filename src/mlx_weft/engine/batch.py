@@ -6,12 +6,12 @@ from collections.abc import Callable
 from mlx_weft.engine.costs import Costs
 from mlx_weft.engine.job import End
 from mlx_weft.engine.memory import Budget, megabytes
-from mlx_weft.engine.prefixes import PrefixCache
+from mlx_weft.engine.prefixes import Prefix, PrefixCache
 from mlx_weft.engine.request import Request
 from mlx_weft.engine.runner import Runner
 from mlx_weft.engine.scheduler import Scheduler
 from mlx_weft.engine.vision import Vision
-from mlx_weft.errors import Overloaded, WeftError
+from mlx_weft.errors import GenerationError, Overloaded, WeftError
 from mlx_weft.models.model import Model
 from mlx_weft.settings import EngineSettings
 from mlx_weft.status import Totals
@@ -60,12 +60,17 @@ class Batch:
         self.runner.release(request)
         request.encodings.clear()
 
-    def retry_alone(self, request: Request) -> None:
-        """Compute a request anew, in steps of its own, until it has its next token."""
-        request.suspect, request.unread = True, 0
-        if request in self.scheduler.running:
-            self.runner.release(request)
+    def fail(self, request: Request, error: Exception) -> None:
+        self.end(request, GenerationError(f"The model failed on this request: {error}"))
+
+    def retry_apart(self) -> None:
+        """Compute each running request anew, in steps of its own, until it has its next token."""
+        self.runner.reset()
+        for request in list(self.scheduler.running):
+            request.suspect = True
             self.scheduler.set_aside(request)
+        for request in self.scheduler.waiting:
+            request.unread = 0
 
     def rearrange(self) -> None:
         """Bring the running requests, their slabs and the caches in line with the budget."""
@@ -75,7 +80,7 @@ class Batch:
                 request.marks -= due
                 runner.remember(request, request.computed, self._cache_room)
 
-        moves = scheduler.admit(self._budget.room)
+        moves = scheduler.admit(self._budget.room, self._budget.claimed)
         taken = scheduler.reserved_bytes + scheduler.media_bytes
         spare = self._budget.spare(taken)
         self._cache_room = min(spare, self._budget.cache_limit)
@@ -85,13 +90,14 @@ class Batch:
             runner.release(request)
         cached = self._trim_caches()
         for request, prefix in moves.admitted:
-            self._count_admission(request)
-            runner.start(request, prefix)
+            self._start(request, prefix)
         runner.seat_streams(scheduler.running, spare - cached, self._cache_room)
         cached = self._trim_caches()
         runner.pool.compact(spare - cached)
         self._budget.record(taken, cached + runner.pool.spare_bytes)
-        if scheduler.waiting and not scheduler.running:
+        stuck = scheduler.waiting and not scheduler.running
+        self._budget.claim(scheduler.waiting[0].reserved if stuck else 0)
+        if stuck:
             self._break_deadlock()
 
     def clear_caches(self, media: bool) -> None:
@@ -111,12 +117,16 @@ class Batch:
         self.totals.cache_evictions += self.prefixes.trim(self._cache_room - self.vision.nbytes)
         return self.vision.nbytes + self.prefixes.nbytes
 
-    def _count_admission(self, request: Request) -> None:
+    def _start(self, request: Request, prefix: Prefix | None) -> None:
         if request.cached_tokens is None:
             request.admitted_at = time.monotonic()
             request.cached_tokens = request.computed
             self.totals.prompt_tokens += request.prompt_length
             self.totals.cached_tokens += request.computed
+        try:
+            self.runner.start(request, prefix)
+        except RuntimeError as error:  # MLX found no memory for it
+            self.fail(request, error)
 
     def _break_deadlock(self) -> None:
         """Nothing runs, so no memory will come free. If the first in line needs more, one goes."""

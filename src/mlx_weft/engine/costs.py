@@ -23,7 +23,7 @@ class Costs:
     row_bytes: Callable[[int, int], int]  # from a capacity and the most tokens of one step
     can_cut: Callable[[int], bool]  # whether a snapshot of this length also serves its prefixes
     media_token_bytes: int = 0
-    two_way: bool = False  # a span attends both ways, so it is computed in one step
+    two_way: bool = False  # a picture attends both ways, so a chunk runs on to its end
     max_chunk: int = 512
     max_draft: int = 0
 
@@ -32,7 +32,7 @@ class Costs:
         if request.streaming:
             return 1 + self.max_draft
         whole = [span.end - span.start for span in request.spans if self.two_way]
-        return max(self.max_chunk, 1 + self.max_draft, *whole)
+        return max(self.max_chunk, 1 + self.max_draft) + max(whole, default=0)
 
     def footprint(self, request: Request, capacity: int) -> int:
         spans = () if request.streaming else request.spans

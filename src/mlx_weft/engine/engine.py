@@ -60,8 +60,9 @@ class Engine:
         with self._lock:
             self.check_room(len(jobs))
             held = sum(request.media_bytes for request in self._open.values())
+            reserved = self._batch.scheduler.reserved_bytes if self._batch else 0
             requests = make_requests(
-                jobs, self._orders, self.batching, self._costs, self._budget.most, held
+                jobs, self._orders, self.batching, self._costs, self._budget.most, held, reserved
             )
             self._open.update(zip(jobs, requests, strict=True))
             self._errands.put(lambda batch: batch.add(requests))

@@ -153,19 +153,19 @@ class Loop:
     def _recover(self, chunks: list[Chunk], error: Exception) -> None:
         """Blame a request that was alone in the failed step. Else retry them all, one by one."""
         chunks = [*chunks, *(self._flight.chunks if self._flight else ())]
-        involved = {chunk.request for chunk in chunks if not chunk.request.done}
-        involved = involved or set(self._batch.scheduler.running)
-        if not involved and not chunks:
+        running = self._batch.scheduler.running
+        if not running and not chunks:
             raise error
-        logger.error("A step of %d requests failed.", len(involved), exc_info=error)
+        logger.error("A step failed, with %d requests running.", len(running), exc_info=error)
         self._flight = None
         self._batch.clear_caches(media=True)  # a failed step may have written anything
-        for request in involved:
-            if len(involved) == 1:
-                reason = f"The model failed on this request: {error}"
-                self._batch.end(request, GenerationError(reason))
-            else:
-                self._batch.retry_alone(request)
+        involved = {chunk.request for chunk in chunks if not chunk.request.done}
+        if not any(request.suspect for request in involved):
+            involved.update(running)
+        if len(involved) == 1:
+            self._batch.fail(involved.pop(), error)
+        else:
+            self._batch.retry_apart()
 
 
 def _must_be_read_first(chunk: Chunk) -> bool:

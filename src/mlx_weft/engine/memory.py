@@ -1,7 +1,9 @@
 """One budget for weights, running requests, queued media and both caches."""
 
+import math
 import os
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +46,8 @@ class _Share:
     fixed: int
     requests: int = 0
     caches: int = 0
+    claim: int = 0  # what it waits for, with nothing running
+    claimed_at: float = math.inf
 
 
 class SharedMemory:
@@ -107,6 +111,17 @@ class Budget:
     def room(self) -> int:
         """What requests may take now. Other engines' caches give way."""
         return self._left(lambda other: other.fixed + other.requests)
+
+    @property
+    def claimed(self) -> int:
+        """What new requests must leave to the engines that began to wait before this one."""
+        others = self._shared.others(self._share)
+        return sum(other.claim for other in others if other.claimed_at < self._share.claimed_at)
+
+    def claim(self, nbytes: int) -> None:
+        share = self._share
+        share.claim = nbytes
+        share.claimed_at = min(share.claimed_at, time.monotonic()) if nbytes else math.inf
 
     def spare(self, requests: int) -> int:
         """What is left for caches and empty slots while requests take this much."""

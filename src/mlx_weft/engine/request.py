@@ -14,7 +14,7 @@ from mlx_weft.prompt import MediaSpan
 _NO_TOKEN = np.int64(-(1 << 63))  # the sign bit, which no token id has
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # a repr would put the prompt in the log
 class Request:
     job: Job
     order: int  # of arrival
@@ -82,6 +82,13 @@ class Request:
         if not self.generated:
             return self._prompt_keys
         return np.concatenate([self._prompt_keys, self.tokens[self.prompt_length :]])
+
+    def begin_stream(self) -> None:
+        """It has caught up, so its media's processed inputs are needed no more."""
+        self.streaming = True
+        self.media_bytes = min(self.media_bytes, self.job.prompt.source_bytes)
+        for span in self.spans:
+            span.inputs = None
 
     def draft(self) -> list[int]:
         """A guess at what follows the tokens that have been read."""

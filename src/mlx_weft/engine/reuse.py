@@ -34,6 +34,8 @@ def leave_to_another(
     for other in running:
         if other.streaming or other.plain or other.job.cache_salt != request.job.cache_salt:
             continue
+        if other.job.priority > request.job.priority:
+            continue
         length = request.cut(shared_length(other.keys()[:-1], keys))
         mark = max(length, other.cut(other.computed))
         if length == request.awaited > 0 and mark in other.marks:

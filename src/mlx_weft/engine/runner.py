@@ -1,5 +1,6 @@
 """Carries out the scheduler's decisions on the device: seats, snapshots and the pass itself."""
 
+import logging
 from collections.abc import Mapping
 
 import mlx.core as mx
@@ -12,6 +13,8 @@ from mlx_weft.models.model import Model
 from mlx_weft.models.plain import PlainRun
 from mlx_weft.models.pool import Pool, Seat
 from mlx_weft.models.step import Row
+
+logger = logging.getLogger(__name__)
 
 
 class Runner:
@@ -38,6 +41,12 @@ class Runner:
             self._plain.pop(request).close()
         elif request in self._seats:
             self.pool.release(self._seats.pop(request))
+
+    def reset(self) -> None:
+        """Drop every seat, whatever state a failure has left them in."""
+        for request in [*self._seats, *self._plain]:
+            self.release(request)
+        self.pool.clear()
 
     def seat_streams(self, running: list[Request], spare: int, cache_room: int) -> None:
         """Move each stream that is new, or has outgrown its class, to its class's slab."""
@@ -68,7 +77,12 @@ class Runner:
             return
         salt, keys = request.job.cache_salt, request.keys()[:length]
         if self._prefixes.match(salt, keys).length < length:
-            snapshot = ready or self.pool.snapshot(self._seats[request], length)
+            try:
+                snapshot = ready or self.pool.snapshot(self._seats[request], length)
+            except RuntimeError as error:  # MLX found no memory: that costs only speed
+                logger.warning("A snapshot of %d tokens was not kept: %s", length, error)
+                return
+            snapshot.kept = True
             self._prefixes.add(Prefix(salt, keys, can_cut, snapshot, nbytes, request.order))
 
     def forward(
@@ -100,10 +114,6 @@ class Runner:
         )
 
     def _run_plain(self, chunk: Chunk) -> mx.array:
-        request, run = chunk.request, self._plain[chunk.request]
-        if chunk.start:
-            return run.feed(mx.array(request.tokens[-1:]))
-        logits = run.start()
-        for token in request.tokens[request.prompt_length :]:  # it was set aside
-            logits = run.feed(mx.array([token]))
-        return logits
+        run, token = self._plain[chunk.request], chunk.request.tokens[chunk.start]
+        logits = run.feed(mx.array([token])) if chunk.start else run.start()
+        return logits if chunk.draws else logits[:0]

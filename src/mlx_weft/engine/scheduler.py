@@ -65,31 +65,36 @@ class Scheduler:
         request.marks.clear()
         self.add(request)
 
-    def admit(self, room: int) -> Moves:
-        """Fit the batch into `room` bytes: let streams grow, then let the queue in, in order."""
+    def admit(self, room: int, claimed: int = 0) -> Moves:
+        """Fit the batch into `room` bytes: let streams grow, then let the queue in, in order.
+
+        Newcomers leave `claimed` bytes to another model that has waited for them.
+        """
         moves = Moves()
         room -= self.media_bytes
         for request in self.running:
             if min(request.length + self.costs.max_draft, request.limit) > request.capacity:
                 self._reserve(request)
         while self.running and self.reserved_bytes > room:
-            self._displace(moves)
+            self._displace(self.running[-1], moves)
 
+        room -= claimed
         for request in list(self.waiting):
             if request.unread:
                 break
             if self._must_let_others_pass(request):
                 continue
             self._reserve(request)
-            while not self._fits(request, room) and self._outranks_someone(request):
-                self._displace(moves)
-            if not self._fits(request, room):
+            if not self._fits(request, room) and not self._outranked_by(request):
                 break  # nobody passes it, so a large request never starves
-            prefix = None
-            if self._prefixes is not None and not request.plain:
-                if leave_to_another(request, self.running, self._prefixes, self.costs):
-                    continue
-                prefix = reuse(request, self._prefixes, self.costs)
+            prefixes = None if request.plain else self._prefixes
+            if prefixes is not None and leave_to_another(
+                request, self.running, prefixes, self.costs
+            ):
+                continue
+            if not self._clear_a_place(request, room, moves):
+                break
+            prefix = None if prefixes is None else reuse(request, prefixes, self.costs)
             self.waiting.remove(request)
             insort(self.running, request, key=lambda r: r.rank)
             moves.admitted.append((request, prefix))
@@ -127,26 +132,31 @@ class Scheduler:
             for span in [span for span in request.encodings if span.end <= request.computed]:
                 del request.encodings[span]
             if chunk.draws and not request.streaming:
-                request.streaming = True
+                request.begin_stream()
                 request.reserved = self.costs.footprint(request, request.capacity)
 
     def can_read(self, request: Request) -> bool:
         if request.streaming:
             return False
-        return self._readable(request) >= (_SMALLEST_CHUNK if request.missing_span() else 1)
+        span = request.missing_span()
+        if span is None or span.start - request.computed >= _SMALLEST_CHUNK:
+            return True
+        return any(request.computed < mark <= span.start for mark in request.marks)
 
     def _readable(self, request: Request) -> int:
         span = request.missing_span()
         return (span.start if span else request.length) - request.computed
 
     def _chunk(self, request: Request, budget: int) -> Chunk:
-        start, end = request.computed, request.length
-        if not request.plain:
+        start = request.computed
+        if request.plain:  # its prompt at once; if it was set aside, its reply token by token
+            end = max(request.prompt_length, start + 1)
+        else:
             budget = min(budget, max(_SMALLEST_CHUNK, _MAX_SCORES // (start + 1)))
             marks = (mark for mark in request.marks if mark > start)
             end = min(start + budget, start + self._readable(request), *marks)
             if self.costs.two_way and (span := request.span_around(end)):
-                end = span.start if span.start > start else span.end
+                end += int(request.encodings[span].ahead[end - 1 - span.start])
         return Chunk(request, start, end - start, draws=end == request.length)
 
     def _reserve(self, request: Request) -> None:
@@ -160,7 +170,7 @@ class Scheduler:
 
     def _must_let_others_pass(self, request: Request) -> bool:
         if request.plain:
-            return any(other.plain for other in self.running)
+            return any(r.plain and r.job.priority <= request.job.priority for r in self.running)
         # Requests that wait for the tower and those that do not are counted apart, so that a row
         # of large images keeps no text out.
         rivals = (
@@ -172,10 +182,16 @@ class Scheduler:
         )
         return sum(1 for _ in rivals) >= self._max_prefills
 
-    def _outranks_someone(self, request: Request) -> bool:
-        return bool(self.running) and self.running[-1].job.priority > request.job.priority
+    def _outranked_by(self, request: Request) -> list[Request]:
+        return [other for other in self.running if other.job.priority > request.job.priority]
 
-    def _displace(self, moves: Moves) -> None:
-        youngest = self.running[-1]
-        moves.set_aside.append((youngest, youngest.computed))
-        self.set_aside(youngest)
+    def _clear_a_place(self, request: Request, room: int, moves: Moves) -> bool:
+        """Set aside requests of a lower priority, youngest first, until this one fits."""
+        for other in reversed(self._outranked_by(request)):
+            if not self._fits(request, room) or (other.plain and request.plain):
+                self._displace(other, moves)
+        return self._fits(request, room)
+
+    def _displace(self, request: Request, moves: Moves) -> None:
+        moves.set_aside.append((request, request.computed))
+        self.set_aside(request)

@@ -23,6 +23,7 @@ class Seat:
     # With rotary positions in several axes, an image takes fewer positions than tokens. Each pair
     # is the end of a media span, and how far positions lag behind token indices from there on.
     lags: list[tuple[int, int]] = field(default_factory=list)
+    kept: bool = False  # a cache holds it
 
     @property
     def nbytes(self) -> int:
@@ -71,7 +72,10 @@ class Pool:
         for old, length, capacity in moves:
             slab, seats = slabs[capacity], self._classes.setdefault(capacity, [])
             slot = min(set(range(slab.slots)) - {seat.slot for seat in seats})
-            slab.copy(slot, old.slab, old.slot, length)
+            if old.nbytes > spare_limit and old.slab.slots == 1 and not old.kept:
+                slab.drain(slot, old.slab, length)
+            else:
+                slab.copy(slot, old.slab, old.slot, length)
             seats.append(Seat(slab, slot, list(old.lags)))
             moved.append(seats[-1])
         for old, _, _ in moves:
@@ -89,12 +93,15 @@ class Pool:
             if not seats:
                 del self._classes[seat.slab.capacity]
 
+    def clear(self) -> None:
+        self._classes.clear()
+
     def compact(self, spare_limit: int) -> None:
         """Shrink the slabs that are mostly empty, or all of them if memory is short."""
         short = self.spare_bytes > spare_limit
         for seats in self._classes.values():
             slots = seats[0].slab.slots
-            if len(seats) < slots and (short or (len(seats) * 4 <= slots and slots > 8)):
+            if len(seats) < slots and (short or len(seats) * 4 <= slots):
                 self._resize(seats, len(seats))
                 mx.async_eval(seats[0].slab.arrays)
 

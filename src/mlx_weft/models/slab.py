@@ -5,6 +5,8 @@ import numpy as np
 
 from mlx_weft.models.layout import Layer, Layout, Part
 
+ALL = slice(None)
+
 
 class Slab:
     """`arrays[layer]` holds that layer's parts, with one slot per sequence.
@@ -31,18 +33,28 @@ class Slab:
     def columns(self, layer: Layer) -> int:
         return layer.columns(self.capacity, self.slack)
 
-    def copy(self, slot: int, source: "Slab", source_slot: int, length: int) -> None:
+    def copy(
+        self, slot: int, source: "Slab", source_slot: int, length: int, layers: slice = ALL
+    ) -> None:
         """Fill a slot with another's first `length` tokens.
 
         The whole slot is written, because a NaN that its last owner left would pass any mask.
         """
-        for layer, ours, theirs in zip(self.layout.layers, self.arrays, source.arrays, strict=True):
-            for array, other in zip(ours, theirs, strict=True):
+        for index, layer in list(enumerate(self.layout.layers))[layers]:
+            for array, other in zip(self.arrays[index], source.arrays[index], strict=True):
                 if layer.recurrent:
                     row = mx.take(other, mx.array([source_slot]), axis=0)
                 else:
                     row = _fit(other, source_slot, length, self.columns(layer))
                 array[slot : slot + 1] = row
+
+    def drain(self, slot: int, source: "Slab", length: int) -> None:
+        """As `copy`, where memory cannot hold both: `source` is used up, a layer at a time."""
+        for index in range(len(self.arrays)):
+            self.copy(slot, source, 0, length, slice(index, index + 1))
+            source.arrays[index] = []
+            mx.eval(self.arrays[index])
+            mx.synchronize()
 
     def rearrange(self, kept: list[int], slots: int) -> None:
         """Move the slots in `kept` to the front of a slab of another size."""

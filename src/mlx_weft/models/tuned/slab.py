@@ -4,15 +4,18 @@ import mlx.core as mx
 
 from mlx_weft.kernels import native
 from mlx_weft.models.layout import Layer, Part
-from mlx_weft.models.slab import Slab
+from mlx_weft.models.slab import ALL, Slab
 from mlx_weft.models.tuned.attention import queued
 
 
 class TunedSlab(Slab):
     """Is never cleared, and copies only what a sequence has written. Not for recurrent layers."""
 
-    def copy(self, slot: int, source: Slab, source_slot: int, length: int) -> None:
-        queued(native.copy_slots(_flat(self), _flat(source), [(slot, source_slot)], length))
+    def copy(
+        self, slot: int, source: Slab, source_slot: int, length: int, layers: slice = ALL
+    ) -> None:
+        if ours := _flat(self, layers):
+            queued(native.copy_slots(ours, _flat(source, layers), [(slot, source_slot)], length))
 
     def rearrange(self, kept: list[int], slots: int) -> None:
         other = TunedSlab(self.layout, slots, self.capacity, self.slack)
@@ -24,5 +27,5 @@ class TunedSlab(Slab):
         return native.unwritten((self.slots, heads, self.columns(layer), size), part.dtype)
 
 
-def _flat(slab: Slab) -> list[mx.array]:
-    return [array for parts in slab.arrays for array in parts]
+def _flat(slab: Slab, layers: slice = ALL) -> list[mx.array]:
+    return [array for parts in slab.arrays[layers] for array in parts]
