@@ -45,16 +45,23 @@ class Result:
     def is_mismatch(self) -> bool:
         return self.finding.is_mismatch or not self.drift <= self.drift_limit
 
+    @property
+    def verdict(self) -> str:
+        if self.finding.is_fault:
+            return "FAILED"
+        return (
+            "MISMATCH" if self.is_mismatch else "one at a time" if self.finding.obstacle else "ok"
+        )
+
     def cells(self) -> list[str]:
         finding = self.finding
-        verdict = "MISMATCH" if self.is_mismatch else "one at a time" if finding.obstacle else "ok"
         measured = finding.distance is not None
         return [
             finding.kind,
             f"{finding.distance:.4f} / {finding.tolerance:.3f}" if measured else "not packed",
             f"{self.drift:.4f} / {self.drift_limit:.3f}",
             f"{self.same_tokens} of {_REQUESTS_PER_KIND * _REPLY_TOKENS}",
-            verdict,
+            self.verdict,
         ]
 
 
@@ -65,7 +72,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return not any(result.is_mismatch for result in self.results)
+        return not any(result.is_mismatch or result.finding.is_fault for result in self.results)
 
     def markdown(self) -> str:
         head = ["Request", "Packed vs plain / limit", "Batched vs alone / limit", "Same tokens"]
@@ -122,7 +129,8 @@ def _compare(alone: list[Token], batched: list[Token]) -> tuple[float, int]:
         shared = [logprob - theirs[token] for token, logprob in one.rivals if token in theirs]
         gaps.append(np.sqrt(np.mean(np.square(shared))) if shared else np.inf)
         if one.id != other.id:
-            break
+            # A tie leaves this gap as small as the others. Garbage does not.
+            return float(max(np.median(gaps), gaps[-1])), same
         same += 1
     return float(np.median(gaps)), same
 

@@ -30,6 +30,7 @@ class Finding:
     distance: float | None = None  # from mlx-vlm's own loop; None if it could not be measured
     tolerance: float = 0.0
     obstacle: str = ""  # why such requests cannot share a batch, if they cannot
+    is_fault: bool = False  # the packed pass raised for a family that it is known to serve
 
     @property
     def kind(self) -> str:
@@ -128,7 +129,9 @@ class Trial:
             distance = selfcheck.packed_distance(self._model, [self._text, make_probe()])
         except Exception as error:  # a family that we have never seen may fail in any way
             log.debug("The packed pass failed on %s.", finding.kind, exc_info=True)
-            return replace(finding, obstacle=f"packed {finding.kind} fails with {describe(error)}")
+            obstacle = f"packed {finding.kind} fails with {describe(error)}"
+            listed = self._checkpoint.model_type in FAMILIES
+            return replace(finding, obstacle=obstacle, is_fault=listed)
         finding = replace(finding, distance=distance)
         if not finding.is_mismatch:
             return finding

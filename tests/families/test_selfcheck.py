@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from mlx_weft import check
 from mlx_weft.cli import app
+from mlx_weft.engine.job import Token
 from mlx_weft.errors import ModelError
 from mlx_weft.factory import Factory
+from mlx_weft.models import selfcheck
 from mlx_weft.models.packed import PackedPass
 from mlx_weft.models.step import Group
 from tests.families.conversations import LONG, ONE_IMAGE, SHORT, TWO_IMAGES
@@ -123,3 +126,18 @@ def test_weft_check_reports_on_each_modality():
 def test_weft_check_fails_on_a_mismatch(dropped_media):
     result, verdicts = weft_check(tiny_checkpoint("llava"))
     assert (result.exit_code, verdicts) == (1, {"text": "ok", "image": "MISMATCH"})
+
+
+def test_weft_check_fails_when_the_packed_pass_raises_for_a_tested_family(monkeypatch):
+    monkeypatch.setattr(selfcheck, "packed_distance", lambda *_: 1 / 0)
+    result, verdicts = weft_check(tiny_checkpoint("llama"))
+    assert (result.exit_code, verdicts) == (1, {"text": "FAILED"})
+
+
+def test_weft_check_tells_garbage_from_a_near_tie_where_two_runs_part():
+    def drift(last):
+        agreed = Token(1, -0.69, ((1, -0.69), (2, -0.7)))
+        return check._compare([agreed] * 5, [*[agreed] * 4, last])[0]
+
+    assert drift(Token(2, -0.69, ((2, -0.69), (1, -0.7)))) < 0.02
+    assert drift(Token(9, -0.1, ((9, -0.1), (1, -12.0)))) > 10
