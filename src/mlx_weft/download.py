@@ -1,11 +1,12 @@
 """From a hub name to a folder that holds the files Weft needs, and no others."""
 
 import logging
+import math
 import time
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import constants, errors, snapshot_download
 
 from mlx_weft.errors import ModelError
 from mlx_weft.settings import ModelSettings
@@ -38,6 +39,8 @@ def download(settings: ModelSettings) -> Path:
 
 
 def _fetch(settings: ModelSettings) -> Path:
+    # The hub's client takes the limit for a file's body only as a setting of the whole process.
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = math.ceil(settings.download_timeout)
     name, failures = settings.model, 0
     while True:
         try:
