@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from mlx_weft.conversation import Modality
 from mlx_weft.errors import ModelError
-from mlx_weft.families import Family, family_of
+from mlx_weft.families import Family, family_of, model_type_of
 from mlx_weft.settings import ModelSettings
 
 # A sense needs its part of the config and its weights: text-only conversions keep the first.
@@ -94,16 +94,6 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object. Download the model again.")
     return content
-
-
-def model_type_of(config: dict[str, Any]) -> str:
-    """mlx-vlm's name for the family. Two are published under the type of an older one."""
-    vision = config.get("vision_config") or {}
-    if config["model_type"] == "llava" and vision.get("model_type") == "pixtral":
-        return "pixtral"
-    if "DeepseekOCRForCausalLM" in (config.get("architectures") or ()):
-        return "deepseekocr"
-    return str(config["model_type"]).lower().replace("-", "_")
 
 
 def _weight_files(folder: Path, name: str) -> list[Path]:

@@ -21,6 +21,8 @@ class Family:
     video_as_frames: bool = False
     # Transformers' processor class, where it must be used in place of mlx-vlm's.
     processor: str | None = None
+    # mlx-vlm's processor misses the pixel budget where transformers 5 saves it, in `size`.
+    ignores_size: bool = False
     # A pattern for the special tokens that a user may type: a page reader's commands.
     task_tokens: str = ""
     # The context length that the family's configs leave unsaid.
@@ -50,7 +52,7 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
         "llava": Family(),
         "mistral3": Family(),
         "mllama": Family(unpackable="its language model reads images through cross-attention"),
-        "paddleocr_vl": Family(),
+        "paddleocr_vl": Family(ignores_size=True),
         "pixtral": Family(),
         "qwen2": Family(),
         "qwen2_5_vl": QWEN,
@@ -65,6 +67,16 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
         "smolvlm": replace(IDEFICS, takes_video=True, video_as_frames=True),
     }
 )
+
+
+def model_type_of(config: Mapping[str, Any]) -> str:
+    """mlx-vlm's name for the family. Two are published under the type of an older one."""
+    vision = config.get("vision_config") or {}
+    if config["model_type"] == "llava" and vision.get("model_type") == "pixtral":
+        return "pixtral"
+    if "DeepseekOCRForCausalLM" in (config.get("architectures") or ()):
+        return "deepseekocr"
+    return str(config["model_type"]).lower().replace("-", "_")
 
 
 def family_of(model_type: str, config: Mapping[str, Any]) -> Family:

@@ -86,9 +86,8 @@ def _mirror(checkpoint: Checkpoint, view: Path, with_code: bool) -> None:
     for part, name in _NESTED.items():
         if isinstance(nested := configs.get("processor_config.json", {}).get(part), dict):
             configs[name] = nested
-    # transformers 5 saves the pixel budget as `size`, where mlx-vlm's PaddleOCR-VL does not look.
     images = configs.get("preprocessor_config.json", {})
-    if checkpoint.model_type == "paddleocr_vl" and (size := images.get("size")):
+    if checkpoint.family.ignores_size and (size := images.get("size")):
         for name, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
             images[name] = images.get(name) or size.get(edge) or size.get(name)
     for name, config in configs.items():
