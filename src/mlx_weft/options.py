@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+MOST_CHOICES = 128  # in one request
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from mlx_weft.errors import RequestError
 from mlx_weft.server.access import RateLimit
-from mlx_weft.server.body import JsonGauge
 from mlx_weft.server.failures import Failure
+from mlx_weft.server.gauge import JsonGauge
 from mlx_weft.settings import MIB
 from tests.server.clients import HI, anthropic_client, http_client, openai_client, raw_post
 from tests.server.scripted import SILENCE, scripted_server

@@ -152,7 +152,7 @@ def test_a_stream_interval_changes_the_chunks_and_not_the_reply(http, model):
 
 
 def test_log_probabilities_reach_each_protocol_that_has_them(gpt, model):
-    never = TokenLogprob(2, "No", b"No", float("-inf"))
+    never = TokenLogprob(2, "No", b"No", -9999.0)
     token = TokenLogprob(1, "Hi", b"Hi", -0.5, (never,))
     model.script = (TextDelta(0, "Hi", (token,)),) * 2 + (Finished(0, "stop"), Usage(7, 2))
 
@@ -189,3 +189,13 @@ def test_codex_gets_calls_to_its_free_text_and_namespaced_tools_as_it_named_them
     assert [tool.name for tool in model.conversation.tools] == ["apply_patch", "sky__look"]
     assert (patch.type, patch.input) == ("custom_tool_call", "+x\n")
     assert (call.namespace, call.name) == ("sky", "look")
+
+
+@pytest.mark.parametrize(("reason", "status"), [("length", 200), ("tool_calls", 500)])
+def test_half_a_call_passes_only_as_a_reply_that_was_cut_short(http, model, reason, status):
+    half = ToolCallDelta(0, 0, '{"input": "rm -r build", "unless": "ha')
+    model.script = (ToolCallStart(0, 0, "a", "run"), half, Finished(0, reason), Usage(7, 9))
+    custom = {"input": "Hi", "tools": [{"type": "custom", "name": "run"}]}
+
+    assert http.post("/v1/messages", json=REQUESTS["/v1/messages"]).status_code == status
+    assert http.post("/v1/responses", json=custom).status_code == status

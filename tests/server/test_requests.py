@@ -48,6 +48,8 @@ def saying(*parts):
         ({"type": "video_url", "video_url": {"url": URL}}, Media("video", URL)),
         ({"type": "video_url", "video_url": URL}, Media("video", URL)),
         ({"type": "video", "video": URL}, Media("video", URL)),
+        ({"type": "video", "video": {"url": URL, "detail": "low"}}, Media("video", URL, True)),
+        ({"type": "input_file", "file_data": "AA", "detail": "low"}, Media("document", "AA", True)),
         ({"type": "audio_url", "audio_url": {"url": URL}}, Media("audio", URL)),
         ({"type": "audio_url", "audio_url": URL}, Media("audio", URL)),
         ({"type": "audio", "audio": URL}, Media("audio", URL)),
@@ -225,6 +227,9 @@ def test_each_protocols_switch_turns_thinking_off(send, model, path, fields):
             {"messages": saying({"type": "video", "video": URL, "fps": 1})},
             "messages[0].content[0]",
         ),
+        (CHAT, {"messages": [HI[0] | {"videos": [URL]}]}, "messages[0]"),
+        (CHAT, {"messages": [HI[0] | {"function_call": {"name": "f"}}]}, "messages[0]"),
+        (RESPONSES, {"input": [HI[0] | {"tool_calls": [{"id": "a"}]}]}, "input[0]"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"echo": True, "logprobs": 1}, "echo"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools"),
@@ -238,6 +243,19 @@ def test_a_field_that_cannot_be_honoured_is_named_in_a_400(http, model, path, fi
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
     assert response.json()["detail"] == response.json()["error"]["message"]
     assert not model.asked
+
+
+def test_the_empty_keys_that_clients_resend_in_a_message_are_accepted(send, model):
+    messages = [HI[0] | {"audio": None, "function_call": None, "tool_calls": [], "videos": []}]
+    send(CHAT, messages=messages)
+    send(RESPONSES, input=messages)
+    assert [chat.messages for chat, _ in model.asked] == [(Message("user", (Text("Hi"),)),)] * 2
+
+
+def test_adaptive_thinking_is_on_only_when_it_is_asked_for(send, model):
+    send(MESSAGES, thinking={"type": "adaptive"})
+    send(MESSAGES)
+    assert [conversation.thinking for conversation, _ in model.asked] == [True, None]
 
 
 def test_an_unknown_field_is_let_through_and_named_in_a_header(send):

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from mlx_weft.errors import RequestError
-from mlx_weft.options import Options, Sampling
+from mlx_weft.options import MOST_CHOICES, Options, Sampling
 
 FALLBACK = Sampling(temperature=0.7, top_p=0.9)
 MAX_STOP_STRINGS = 64
@@ -27,7 +27,7 @@ SAMPLING_RANGES = {
 }
 OPTION_RANGES = {
     "max_tokens": (int, 1, math.inf),
-    "n": (int, 1, 128),
+    "n": (int, 1, MOST_CHOICES),
     "logprobs": (int, 0, 20),
     "thinking_budget": (int, 0, math.inf),
 }

@@ -9,8 +9,6 @@ from mlx_weft.server.failures import Failure
 from mlx_weft.server.protocols.schema import Shape
 from mlx_weft.server.protocols.writer import Json, Writer
 
-MOST_CHOICES = 128
-
 
 class StreamOptions(Shape):
     include_usage: bool = False

@@ -10,11 +10,11 @@ from pydantic import Field, StrictInt
 from mlx_weft.conversation import RawText
 from mlx_weft.errors import RequestError
 from mlx_weft.events import Event, TextDelta, TokenLogprob
-from mlx_weft.options import Options
-from mlx_weft.server.protocols.choices import MOST_CHOICES, Choice, ChoicesWriter, StreamOptions
+from mlx_weft.options import MOST_CHOICES, Options
+from mlx_weft.server.protocols.choices import Choice, ChoicesWriter, StreamOptions
 from mlx_weft.server.protocols.generation import Generation
 from mlx_weft.server.protocols.schema import Items
-from mlx_weft.server.protocols.writer import Json, logprob_of
+from mlx_weft.server.protocols.writer import Json
 
 
 class CompletionRequest(Generation):
@@ -77,9 +77,9 @@ class CompletionWriter(ChoicesWriter):
             return None
         return {
             "tokens": [token.text for token in tokens],
-            "token_logprobs": [logprob_of(token) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [
-                {t.text: logprob_of(t) for t in (*token.rivals, token)} for token in tokens
+                {t.text: t.logprob for t in (*token.rivals, token)} for token in tokens
             ],
             "text_offset": list(accumulate((len(t.text) for t in tokens), initial=offset))[:-1],
         }

@@ -2,18 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field
 
 from mlx_weft.conversation import Media, Part, Text
-from mlx_weft.server.protocols.schema import Items, Shape
+from mlx_weft.server.protocols.schema import Guarded, Items, Shape
 
-_UNSUPPORTED = (
-    ("file_id", "Weft keeps no uploads: send the file's data"),
-    ("min_pixels", "Put it in `mm_processor_kwargs`"),
-    ("max_pixels", "Put it in `mm_processor_kwargs`"),
-    ("fps", "Use the request's `video_fps`"),
-    ("max_frames", "Use the request's `video_max_frames`"),
-)
+AS_A_PART = "Send it as a part of `content`"
 
 
 def _spelled(*names: str) -> Any:
@@ -28,14 +22,14 @@ class TextPart(Shape):
         return Text(self.text)
 
 
-class _Inline(Shape):
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        for name, fix in _UNSUPPORTED:
-            if isinstance(data, dict) and data.get(name):
-                raise ValueError(f"`{name}` is not supported in a part. {fix}")
-        return data
+class _Inline(Guarded):
+    refused = {
+        "file_id": "Weft keeps no uploads: send the file's data",
+        "min_pixels": "Put it in `mm_processor_kwargs`",
+        "max_pixels": "Put it in `mm_processor_kwargs`",
+        "fps": "Use the request's `video_fps`",
+        "max_frames": "Use the request's `video_max_frames`",
+    }
 
 
 class Location(_Inline):
@@ -45,20 +39,23 @@ class Location(_Inline):
 
 class _MediaPart(_Inline):
     source: Location | str
+    detail: str = "auto"
 
     @property
     def url(self) -> str:
         return self.source if isinstance(self.source, str) else self.source.url
 
+    @property
+    def low_detail(self) -> bool:
+        return "low" in (self.detail, getattr(self.source, "detail", None))
+
 
 class ImagePart(_MediaPart):
     type: Literal["image_url", "image", "input_image"]
     source: Location | str = _spelled("image_url", "image", "url", "source", "data", "base64")
-    detail: str = "auto"
 
     def part(self) -> Part:
-        low = "low" in (self.detail, getattr(self.source, "detail", None))
-        return Media("image", self.url, low_detail=low)
+        return Media("image", self.url, self.low_detail)
 
 
 class VideoPart(_MediaPart):
@@ -66,7 +63,7 @@ class VideoPart(_MediaPart):
     source: Location | str = _spelled("video_url", "video", "input_video", "url", "data", "base64")
 
     def part(self) -> Part:
-        return Media("video", self.url)
+        return Media("video", self.url, self.low_detail)
 
 
 class AudioPart(_MediaPart):
@@ -84,8 +81,8 @@ class FilePart(_MediaPart):
     def part(self) -> Part:
         for kind in ("video", "audio"):
             if self.url.startswith(f"data:{kind}/"):
-                return Media(kind, self.url)
-        return Media("document", self.url)
+                return Media(kind, self.url, self.low_detail)
+        return Media("document", self.url, self.low_detail)
 
 
 ContentPart = Annotated[

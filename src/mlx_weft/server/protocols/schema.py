@@ -29,6 +29,20 @@ class Shape(BaseModel):
         return data
 
 
+class Guarded(Shape):
+    """An object in which some keys that Weft does not read would carry meaning."""
+
+    refused: ClassVar[Mapping[str, str]] = {}  # each key, with the way out
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unread(cls, data: Any) -> Any:
+        for name, fix in cls.refused.items():
+            if isinstance(data, dict) and data.get(name):
+                raise ValueError(f"`{name}` is not supported here. {fix}")
+        return data
+
+
 class Body(Shape):
     """A whole request."""
 

@@ -44,12 +44,8 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def logprob_of(token: TokenLogprob) -> float:
-    return max(token.logprob, -9999.0)  # JSON has no minus infinity, and OpenAI writes this
-
-
 def logprob_entry(token: TokenLogprob) -> Json:
     def entry(token: TokenLogprob) -> Json:
-        return {"token": token.text, "logprob": logprob_of(token), "bytes": list(token.utf8)}
+        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.utf8)}
 
     return entry(token) | {"top_logprobs": [entry(rival) for rival in token.rivals]}

@@ -1,7 +1,5 @@
 """The routes that cancel a request or clear a cache, and those of vllm-mlx that Weft lacks."""
 
-import asyncio
-
 from fastapi import APIRouter, Request
 
 from mlx_weft.server.failures import Failure
@@ -33,7 +31,7 @@ async def clear_prefix_cache(request: Request) -> Json:
 
 async def _clear(service: Service, media: bool) -> Json:
     for name, instance in service.registry.loaded().items():
-        await asyncio.to_thread(instance.clear_caches, media)
+        instance.clear_caches(media)
         await service.warm(name, instance)
     return {"status": "cleared", "caches": ["prefix", "media"] if media else ["prefix"]}
 

@@ -8,11 +8,11 @@ from pydantic import Field
 
 from mlx_weft.conversation import Conversation, Media, Message, Tool, ToolCall
 from mlx_weft.errors import RequestError
-from mlx_weft.options import Options
-from mlx_weft.server.protocols.choices import MOST_CHOICES, StreamOptions
+from mlx_weft.options import MOST_CHOICES, Options
+from mlx_weft.server.protocols.choices import StreamOptions
 from mlx_weft.server.protocols.generation import Dialogue, Effort, ToolMode, named_tool, thinks
-from mlx_weft.server.protocols.parts import Content, parts_of
-from mlx_weft.server.protocols.schema import Items, Shape
+from mlx_weft.server.protocols.parts import AS_A_PART, Content, parts_of
+from mlx_weft.server.protocols.schema import Guarded, Items, Shape
 
 
 class CalledFunction(Shape):
@@ -31,7 +31,12 @@ class ChatToolCall(Shape):
         return ToolCall(self.id, self.function.name, arguments or "{}")
 
 
-class ChatMessage(Shape):
+class ChatMessage(Guarded):
+    refused = {
+        **dict.fromkeys(("videos", "audio", "audios"), AS_A_PART),
+        "function_call": "Put it in `tool_calls`",
+    }
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None

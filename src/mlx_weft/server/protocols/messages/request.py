@@ -42,7 +42,7 @@ class MessagesToolChoice(Shape):
 
 
 class Thinking(Shape):
-    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "adaptive"
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] | None = None
     budget_tokens: int | None = None
 
 
@@ -69,7 +69,9 @@ class MessagesRequest(Dialogue):
             messages.insert(0, Message("system", tuple(system)))
         last = messages[-1]
         tools = tuple(tool.tool() for tool in self.tools)
-        thinking = {"enabled": True, "disabled": False}.get(self.thinking.type)
+        thinking = {"enabled": True, "adaptive": True, "disabled": False}.get(
+            self.thinking.type or ""
+        )
         return replace(
             self._conversation(messages, thinking),
             tools=tools,

@@ -53,7 +53,7 @@ class MessagesWriter(Writer):
                     "stop_sequence" if stop and reason == "stop" else _STOP_REASONS[reason]
                 )
                 self._ending = {"stop_reason": stop_reason, "stop_sequence": stop}
-                return self._stop()
+                return self._stop(cut_off=reason == "length")
             case Usage():
                 self._usage = _usage(event)
                 delta = {"type": "message_delta", "delta": self._ending, "usage": self._usage}
@@ -85,12 +85,12 @@ class MessagesWriter(Writer):
         self._pieces.append(piece)
         return self._frame("content_block_delta", delta={"type": kind, key: piece})
 
-    def _stop(self) -> list[Json]:
+    def _stop(self, cut_off: bool = False) -> list[Json]:
         if self._block is None:
             return []
         frame = self._frame("content_block_stop")
         kind, text = self._block["type"], "".join(self._pieces)
-        content: Json = {"input": _input(text)} if kind == "tool_use" else {kind: text}
+        content: Json = {"input": _input(text, cut_off)} if kind == "tool_use" else {kind: text}
         self._blocks.append(self._block | content)
         self._block, self._pieces = None, []
         return [frame]
@@ -99,10 +99,10 @@ class MessagesWriter(Writer):
         return {"type": kind, "index": len(self._blocks), **content}
 
 
-def _input(arguments: str) -> Json:
+def _input(arguments: str, cut_off: bool) -> Json:
     """A call that `max_tokens` cut short keeps the arguments that were complete."""
     try:
-        parsed = from_json(arguments.strip() or "{}", allow_partial=True)
+        parsed = from_json(arguments.strip() or "{}", allow_partial=cut_off)
     except ValueError:
         parsed = None
     if not isinstance(parsed, dict):

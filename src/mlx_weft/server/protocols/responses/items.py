@@ -8,12 +8,17 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from mlx_weft.conversation import Message, ToolCall
-from mlx_weft.server.protocols.parts import Content, parts_of
+from mlx_weft.server.protocols.parts import AS_A_PART, Content, parts_of
 from mlx_weft.server.protocols.responses.tools import full_name
-from mlx_weft.server.protocols.schema import Items, Shape
+from mlx_weft.server.protocols.schema import Guarded, Items, Shape
 
 
-class MessageItem(Shape):
+class MessageItem(Guarded):
+    refused = {
+        **dict.fromkeys(("images", "videos", "audio", "audios"), AS_A_PART),
+        **dict.fromkeys(("tool_calls", "function_call"), "Send each as a `function_call` item"),
+    }
+
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content = ""

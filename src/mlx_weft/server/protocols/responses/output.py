@@ -20,7 +20,7 @@ class OpenItem(ABC):
         return []
 
     @abstractmethod
-    def finish(self) -> list[Json]:
+    def finish(self, cut_off: bool) -> list[Json]:
         """Puts the pieces into a new `item`. The old one belongs to a frame."""
 
     def _frame(self, kind: str, **fields: object) -> Json:
@@ -40,7 +40,7 @@ class OpenText(OpenItem):
         self._logprobs += logprobs
         return [self._frame("output_text.delta", content_index=0, delta=text, logprobs=logprobs)]
 
-    def finish(self) -> list[Json]:
+    def finish(self, cut_off: bool) -> list[Json]:
         text = "".join(self.pieces)
         part = self._part(text, self._logprobs)
         self.item = self.item | {"content": [part]}
@@ -66,7 +66,7 @@ class OpenReasoning(OpenItem):
         self.pieces.append(text)
         return [self._frame("reasoning_text.delta", content_index=0, delta=text)]
 
-    def finish(self) -> list[Json]:
+    def finish(self, cut_off: bool) -> list[Json]:
         part = {"type": "reasoning_text", "text": "".join(self.pieces)}
         self.item = self.item | {"content": [part]}
         return [
@@ -92,16 +92,17 @@ class OpenCall(OpenItem):
             return []
         return [self._frame("function_call_arguments.delta", delta=arguments)]
 
-    def finish(self) -> list[Json]:
+    def finish(self, cut_off: bool) -> list[Json]:
         arguments, name = "".join(self.pieces), self.item["name"]
         if not self._takes_text:
             self.item = self.item | {"arguments": arguments}
             return [self._frame("function_call_arguments.done", name=name, arguments=arguments)]
         try:
-            text = str(from_json(arguments, allow_partial="trailing-strings")["input"])
+            parsed = from_json(arguments, allow_partial="trailing-strings" if cut_off else False)
+            text = str(parsed["input"])
         except (ValueError, KeyError, TypeError):
             raise GenerationError(
-                f"The model called {name} without its input. Ask again."
+                f"The model called {name} with a missing or broken input. Ask again."
             ) from None
         self.item = self.item | {"input": text}
         return [

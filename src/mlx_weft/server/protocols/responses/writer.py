@@ -88,7 +88,7 @@ class ResponsesWriter(Writer):
     def _close(self, status: str) -> list[Json]:
         if self._open is None:
             return []
-        frames = self._open.finish()
+        frames = self._open.finish(cut_off=status == "incomplete")
         item = self._open.item | {"status": status}
         frames = self._placed([*frames, {"type": "response.output_item.done", "item": item}])
         self._output.append(item)
