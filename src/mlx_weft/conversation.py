@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 Modality = Literal["image", "video", "audio"]
 Role = Literal["system", "user", "assistant", "tool"]
 
+PAGE_DPI = 144  # at which a document's pages are drawn
+
 
 @dataclass(frozen=True)
 class Text:

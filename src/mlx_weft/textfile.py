@@ -21,7 +21,7 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise FileError(path, f"Cannot read this file: {error.strerror}.") from error
-    encoding = _encoding(data)
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -40,7 +40,7 @@ def read_json(path: Path) -> Any:
         raise FileError(path, "This JSON is nested too deeply.") from error
 
 
-def _encoding(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     # Without a mark, UTF-16 shows in the empty half of its first character.

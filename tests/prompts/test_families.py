@@ -164,6 +164,16 @@ def test_a_family_that_cannot_be_packed_gets_inputs_for_the_whole_prompt():
         np.testing.assert_allclose(prompt.whole_inputs[name], whole[name], atol=1e-5)
 
 
+def test_images_that_are_processed_together_never_take_each_others_settings():
+    prompter = shared("idefics3")
+    with pytest.raises(RequestError, match="same `detail`"):
+        prompter.build(ask(image(WIDE, low_detail=True), image(TALL)), whole=True)
+
+    sound_first = ask(Media("audio", tone()), image(WIDE, low_detail=True))
+    lengths = [len(shared("gemma4").build(sound_first, whole).tokens) for whole in (True, False)]
+    assert lengths[0] == lengths[1]
+
+
 def test_deepseek_ocr_gets_its_makers_prompt_and_prints_nothing(capsys):
     prompter = prompter_for("deepseekocr")
     prompt = prompter.build(ask(image(WIDE, low_detail=True), "<|grounding|>Read."))

@@ -10,11 +10,12 @@ import pytest
 from PIL import Image, ImageCms, ImageDraw, ImageOps
 
 from mlx_weft.conversation import Media, Text
-from mlx_weft.errors import RequestError
+from mlx_weft.errors import PromptTooLong, RequestError
+from mlx_weft.prompts.media import pdf
 from mlx_weft.prompts.media.images import read_image
 from mlx_weft.prompts.media.pdf import count_pages, render_page
 from mlx_weft.settings import MediaLimits
-from tests.prompts.making import ask, data_url, image, noise, prompter_for, saved, text_of
+from tests.prompts.making import SMOLVLM, ask, data_url, image, noise, prompter_for, saved, text_of
 
 
 def card():
@@ -142,7 +143,25 @@ def test_scanned_pages_come_out_upright_and_each_at_its_size():
     assert difference(render_page(file, 0), card().transpose(Image.Transpose.ROTATE_270)) < 5
     assert difference(render_page(file, 1), tall) < 5
     assert render_page(file, 1, dpi=72).size == (100, 200)
-    assert render_page(file, 1, dpi=7200, max_pixels=20_000).size == (100, 200)
+
+
+def test_a_poster_is_drawn_smaller_unless_its_resolution_was_chosen():
+    poster = saved(card(), "PDF", resolution=2.4)  # 40 inches wide
+    assert render_page(poster, 0).width == 4899
+    assert render_page(poster, 0, dpi=135).width == 5400
+    with pytest.raises(RequestError, match="--max-image-pixels"):
+        render_page(poster, 0, dpi=1200)
+
+
+def test_a_pdf_far_past_the_context_is_refused_after_one_page(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(pdf, "render_page", lambda *a, **k: drawn.append(a) or render_page(*a, **k))
+    tiled = {"do_image_splitting": True, "size": {"longest_edge": 1024}}
+    with pytest.raises(PromptTooLong):
+        prompter_for(SMOLVLM).build(
+            ask(Media("document", scan(*(card() for _ in range(100)))), processor_kwargs=tiled)
+        )
+    assert len(drawn) == 1
 
 
 def test_a_picture_inside_a_pdf_is_held_to_the_pixel_limit():

@@ -10,7 +10,7 @@ from PIL import Image
 from mlx_weft.conversation import Media
 from mlx_weft.errors import PromptTooLong, RequestError
 from mlx_weft.prompts import splicer
-from mlx_weft.prompts.media import images
+from mlx_weft.prompts.media import images, sources
 from mlx_weft.prompts.memo import Memo
 from tests.prompts.making import ask, chat, data_url, image, noise, prompter_for, saved, turn
 
@@ -86,3 +86,10 @@ def test_images_far_past_the_context_are_not_all_processed(decoded):
     with pytest.raises(PromptTooLong, match="holds 4096"):
         prompter_for("gemma4").build(ask(*pictures, processor_kwargs={"max_soft_tokens": 1120}))
     assert len(decoded) < 20
+
+
+def test_a_new_inline_file_leaves_base64_once(prompter, monkeypatch):
+    texts, decode = [], sources.decode_inline
+    monkeypatch.setattr(sources, "decode_inline", lambda text: texts.append(text) or decode(text))
+    prompter.build(ask(image(noise(seed=77))))
+    assert len(texts) == 1

@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletion
 from PIL import Image
 
 from mlx_weft.jobs.batch import BatchJob
+from mlx_weft.jobs.files import FilesJob
 from mlx_weft.jobs.output import Output
 from mlx_weft.textfile import FileError
 from tests.support.serving import WEFT, eventually
@@ -166,3 +167,19 @@ def test_the_output_is_never_a_file_of_something_else_or_of_a_running_job(tmp_pa
     assert requests.read_text() == batch_line("a")
     with closing(Output(output, job, "model", {})), pytest.raises(FileError, match="Another"):
         Output(output, job, "model", {})
+
+
+def test_linked_folders_are_read_once_even_in_a_circle(tmp_path):
+    for name in ("in", "elsewhere"):
+        save_photos(tmp_path / name, range(1))
+    (tmp_path / "in" / "more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "back").symlink_to(tmp_path / "in")
+
+    job = FilesJob("Describe this.", [tmp_path / "in"], {}, tmp_path)
+    assert [task.head["file"] for task in job.tasks] == ["in/00.jpg", "elsewhere/00.jpg"]
+
+
+def test_a_limit_on_whole_documents_is_refused_where_pages_go_singly(tmp_path):
+    arguments = ("./model", "Read this.", ".", "-o", "out.jsonl", "--max-pdf-pages", 3)
+    done = weft("run", *arguments, cwd=tmp_path)
+    assert done.returncode and "--max-pdf-pages has no effect" in done.stderr

@@ -10,12 +10,13 @@ import typer
 from mlx_weft.cli.flags import Flag, Given, Group, UsageError, by_name, takes
 from mlx_weft.cli.kinds import COUNT, FILE, JSON, TEXT, number
 from mlx_weft.cli.model_flags import MODEL_FLAGS, ModelArgument, model_settings
+from mlx_weft.conversation import PAGE_DPI
+from mlx_weft.settings import MediaLimits
 from mlx_weft.textfile import FileError, read_json
 
 if TYPE_CHECKING:
     from mlx_weft.jobs.job import Job
 
-DPI = 144
 REMOTE_CONCURRENCY = 24  # leaves a quarter of a default server's batch free for chats
 
 # fmt: off
@@ -27,7 +28,7 @@ REQUEST = Group("What to ask about each file", None, [
     Flag("--temperature", number(float, 0), None,
          "The randomness of a reply. Default: 0."),
     Flag("--dpi", number(int, 1, 1200), None,
-         f"The resolution of a PDF's pages. Default: {DPI}."),
+         f"The resolution of a PDF's pages. Default: {PAGE_DPI}."),
     Flag("--extra-body", JSON, None,
          "More fields for each chat completion request."),
 ])
@@ -114,7 +115,11 @@ def _job(prompt: str, paths: list[Path], flags: Given, home: Path) -> "Job":
             "Give a prompt and then files, as in: weft run MODEL 'Describe this.' photos/ -o "
             "captions.jsonl"
         )
-    return FilesJob(prompt, paths, _fields(flags), flags.get("--dpi", DPI), home)
+    for name in ("--max-pdf-pages", "--max-document-mb"):
+        if name in flags:
+            raise UsageError(f"{name} has no effect: each page is sent as an image. Leave it out.")
+    pixels = flags.get("--max-image-pixels", MediaLimits.max_image_pixels)
+    return FilesJob(prompt, paths, _fields(flags), home, flags.get("--dpi"), pixels)
 
 
 def _fields(flags: Given) -> dict[str, Any]:

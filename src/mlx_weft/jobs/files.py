@@ -10,9 +10,11 @@ from functools import partial
 from pathlib import Path
 
 from mlx_weft.api.suffixes import kind_of
+from mlx_weft.conversation import PAGE_DPI
 from mlx_weft.errors import RequestError
 from mlx_weft.jobs.job import Job, JobError, Json, Outcome, Task
 from mlx_weft.prompts.media.pdf import count_pages, render_page
+from mlx_weft.settings import MediaLimits
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +24,18 @@ ROUTE = "/v1/chat/completions"
 class FilesJob(Job):
     """`fields` go into every request. Rows name a file from `home`, the output's folder."""
 
-    def __init__(self, prompt: str, paths: Sequence[Path], fields: Json, dpi: int, home: Path):
-        self.terms = {"prompt": prompt, "fields": fields, "dpi": dpi}
-        self._prompt, self._fields, self._dpi = prompt, fields, dpi
+    def __init__(
+        self,
+        prompt: str,
+        paths: Sequence[Path],
+        fields: Json,
+        home: Path,
+        dpi: int | None = None,
+        max_image_pixels: int = MediaLimits.max_image_pixels,
+    ) -> None:
+        self.terms = {"prompt": prompt, "fields": fields, "dpi": dpi or PAGE_DPI}
+        self._prompt, self._fields = prompt, fields
+        self._render = partial(render_page, dpi=dpi, max_image_pixels=max_image_pixels)
         names = {_name(file, home.resolve()): file for file in _files(paths)}
         self.tasks = [task for name, file in names.items() for task in self._tasks(name, file)]
         if not self.tasks:
@@ -73,7 +84,7 @@ class FilesJob(Job):
 
     def _page(self, file: Path, page: int) -> Json:
         png = io.BytesIO()
-        render_page(_read(file), page - 1, self._dpi).save(png, "PNG", compress_level=1)
+        self._render(_read(file), page - 1).save(png, "PNG", compress_level=1)
         return self._request("image", png.getvalue())
 
     def _request(self, kind: str, data: bytes) -> Json:
@@ -101,8 +112,13 @@ def _visible_files(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise JobError(f"Cannot read the folder {error.filename}: {error.strerror}.")
 
-    # Hidden names include the `._photo.jpg` that macOS leaves beside a photo on other disks.
-    for parent, folders, names in os.walk(folder, onerror=refuse):
+    seen: set[str] = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # links may lead in a circle
+            folders.clear()
+            continue
+        seen.add(real)
+        # Hidden names include the `._photo.jpg` that macOS leaves beside a photo on other disks.
         folders[:] = [name for name in folders if not name.startswith(".")]
         yield from (Path(parent, name) for name in names if not name.startswith("."))
 

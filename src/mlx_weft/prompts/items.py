@@ -4,7 +4,7 @@ It has its key long before it has pixels, so one that was seen before is never d
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +33,7 @@ class Item:
     read: Callable[[], Content]
     source_bytes: int
     settings: Mapping[str, Any] = field(default_factory=dict)  # for the processor
+    layout: Hashable = None  # where known: a request's items of one layout take as many tokens
 
     @property
     def key(self) -> bytes:

@@ -19,6 +19,7 @@ from mlx_weft.prompts.media.sources import Source, Sources
 from mlx_weft.prompts.memo import Memo
 from mlx_weft.prompts.recordings import Recordings
 from mlx_weft.settings import MIB, MediaLimits
+from mlx_weft.textfile import encoding_of
 
 
 class Opener:
@@ -29,6 +30,7 @@ class Opener:
         self._sources = Sources(limits)
         self._recordings = Recordings(checkpoint.family, processor, limits)
         self._page_counts: Memo[int] = Memo()
+        self._page_sizes: Memo[list[tuple[float, float]]] = Memo(256)
 
     def open(self, conversation: Conversation, settings: Mapping[str, Any]) -> Conversation:
         """The same conversation, with `Opened` parts in place of its media."""
@@ -121,9 +123,10 @@ class Opener:
             return pdf.render_page(source.read(), index, max_image_pixels=pixels)
 
         share = source.size // pages
+        sizes = self._page_sizes.get(source.digest, lambda: pdf.page_sizes(source.read()))
         return [
-            self._image(part, (source.digest, index), partial(page, index), share, settings)
-            for index in range(pages)
+            self._image(part, (source.digest, index), partial(page, index), share, settings, size)
+            for index, size in enumerate(sizes)
         ]
 
     def _picture(self, part: Media, picture: Image, settings: Mapping[str, Any]) -> Part:
@@ -139,6 +142,7 @@ class Opener:
         read: Callable[[], Image],
         source_bytes: int,
         settings: Mapping[str, Any],
+        page_size: tuple[float, float] | None = None,
     ) -> Part:
         settings = {key: value for key, value in settings.items() if key not in VIDEO_KEYS}
         if low := part.low_detail:
@@ -148,7 +152,8 @@ class Opener:
             image = images.shrink(read(), LOW_DETAIL_PIXELS) if low else read()
             return images.make_processable(image, shortest_side=8)
 
-        item = Item("image", (*identity, low), picture, source_bytes, settings)
+        layout = (page_size, low) if page_size else None
+        item = Item("image", (*identity, low), picture, source_bytes, settings, layout)
         return Opened("image", b"", pieces=(item,))
 
 
@@ -158,7 +163,7 @@ def _count_pages(data: bytes) -> int:
 
 def _as_text(data: bytes) -> str | None:
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError:
         return None
     return None if "\0" in text else text

@@ -2,13 +2,14 @@
 
 import bisect
 import hashlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any
 
 from mlx_weft.conversation import Modality
 from mlx_weft.errors import PromptTooLong, RequestError
-from mlx_weft.prompt import Inputs, MediaSpan, Prompt
+from mlx_weft.prompt import Inputs, MediaSpan, Prompt, input_bytes
 from mlx_weft.prompts.items import Content, Item, Opened, blaming
 from mlx_weft.prompts.memo import Memo
 from mlx_weft.prompts.processor import Processed, Processor
@@ -34,14 +35,17 @@ class Splicer:
         tokens = self._tokens.opening_for(str(script.pieces[0])) if with_opening else []
         spans: list[MediaSpan] = []
         text, held = "", 0
-        for label, piece in _labelled(script):
+        pieces = _labelled(script)
+        to_come = Counter(piece.layout for _, piece in pieces if isinstance(piece, Item))
+        lengths: dict[Hashable, int] = {}
+        for label, piece in pieces:
             if isinstance(piece, str):
                 text += piece
                 continue
             key, process = piece.key, partial(self._process, label, piece)
             done = self._processed.get(key, process)
             tokens += self._encode(text + done.before, tokens[-1] if spans else None)[0]
-            held += _size(done.inputs)
+            held += input_bytes(done.inputs)
             inputs = done.inputs if held <= _HELD_INPUT_BYTES or not spans else None
             start, again = len(tokens), partial(self._inputs, label, piece)
             tokens += done.tokens.tolist()
@@ -49,7 +53,11 @@ class Splicer:
                 MediaSpan(start, len(tokens), piece.kind, key, again, inputs, piece.source_bytes)
             )
             text = done.after
-            self._check_count(len(tokens))
+            if piece.layout:
+                to_come[piece.layout] -= 1
+                lengths[piece.layout] = len(done.tokens)
+            foreseen = sum(to_come[layout] * length for layout, length in lengths.items())
+            self._check_count(len(tokens) + foreseen)
         ids, ends = self._encode(text, tokens[-1] if spans else None)
         history = len(tokens) + bisect.bisect_right(ends, len(text) - script.opening)
         return Prompt((*tokens, *ids), tuple(spans), history)
@@ -59,13 +67,13 @@ class Splicer:
         pieces = _labelled(script)
         items = [(label, piece) for label, piece in pieces if isinstance(piece, Item)]
         text = "".join(p if isinstance(p, str) else self._markers[p.kind] for _, p in pieces)
-        first = items[0][1]
+        first, settings = items[0][1], _shared_settings([item for _, item in items])
         self.check_text(text)
 
         def process() -> tuple[list[int], Inputs]:
             with self._processor.turnstile:
                 media = _read_all(items, max_pixels)
-                return self._processor.process_whole(text, media, first.settings)
+                return self._processor.process_whole(text, media, settings)
 
         tokens, inputs = process()
         key = hashlib.sha256(b"".join(item.key for _, item in items) + text.encode()).digest()
@@ -127,7 +135,12 @@ def _read_all(items: list[tuple[str, Item]], max_pixels: int) -> dict[Modality, 
     return media
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return getattr(value, "nbytes", 0)
+def _shared_settings(items: list[Item]) -> Mapping[str, Any]:
+    first, *others = [item.settings for item in items if item.kind == "image"] or [{}]
+    if any(settings != first for settings in others):
+        raise RequestError(
+            "This model processes a request's images together, with one set of settings. "
+            "Give them all the same `detail`, and send a video apart from images.",
+            "messages",
+        )
+    return first

@@ -8,12 +8,14 @@ from contextlib import closing, contextmanager
 import pypdfium2 as pdfium
 from PIL.Image import Image
 
+from mlx_weft.conversation import PAGE_DPI
 from mlx_weft.errors import RequestError
 from mlx_weft.prompts.media.images import check_pixels
 from mlx_weft.settings import MediaLimits
 
 # PDFium's state is the process's, and no two threads may be inside it.
 _PDFIUM = threading.Lock()
+_PAGE_PIXELS = 16_000_000
 
 
 def is_pdf(data: bytes) -> bool:
@@ -25,14 +27,18 @@ def count_pages(data: bytes) -> int:
         return len(document)
 
 
+def page_sizes(data: bytes) -> list[tuple[float, float]]:
+    with _opened(data) as document:
+        return [document.get_page_size(index) for index in range(len(document))]
+
+
 def render_page(
     data: bytes,
     index: int,
-    dpi: float = 144,
-    max_pixels: int = 16_000_000,
+    dpi: float | None = None,
     max_image_pixels: int = MediaLimits.max_image_pixels,
 ) -> Image:
-    """One page, counted from 0, upright and on white. A poster gets fewer dots an inch."""
+    """One page, counted from 0, upright and on white. A `dpi` is kept to, or refused."""
     with _opened(data) as document:
         document.init_forms()  # or what was typed into a form would not show
         with closing(document[index]) as page:
@@ -40,10 +46,18 @@ def render_page(
                 columns, rows = picture.get_px_size()
                 check_pixels(columns, rows, max_image_pixels)
             width, height = (max(side, 1.0) for side in page.get_size())
-            scale = min(dpi / 72, math.sqrt(min(max_pixels, max_image_pixels) / (width * height)))
-            scale = min(scale, 32768 / max(width, height))
+            if dpi:
+                scale = dpi / 72
+                check_pixels(round(width * scale), round(height * scale), max_image_pixels)
+            else:
+                scale = _fitting_scale(width, height, min(_PAGE_PIXELS, max_image_pixels))
             with closing(page.render(scale=scale)) as bitmap:
                 return bitmap.to_pil().convert("RGB")
+
+
+def _fitting_scale(width: float, height: float, max_pixels: int) -> float:
+    """A poster gets fewer dots an inch."""
+    return min(PAGE_DPI / 72, math.sqrt(max_pixels / (width * height)), 32768 / max(width, height))
 
 
 @contextmanager

@@ -56,19 +56,22 @@ class Sources:
 
     def _open_inline(self, text: str, kind: str, limit: int) -> Source:
         if len(text) * 3 // 4 > limit:  # only then is it worth counting the line breaks
-            breaks = text.count("\n") * (2 if "\r" in text[:1024] else 1)
+            lines = text.count("\n") if "\n" in text else 0  # `in` is far faster
+            breaks = lines * (2 if "\r" in text[:1024] else 1)
             least = (len(text) - min(breaks, len(text) // 16) - _LONGEST_HEADER) * 3 // 4
             _check_size(kind, max(least, 1), limit)
 
+        unread: list[bytes] = []  # a new file's bytes wait here for their first reader
+
         def identify() -> tuple[bytes, int]:
-            data = decode_inline(text)
+            unread.append(data := decode_inline(text))
             return hashlib.sha256(data).digest(), len(data)
 
         # A chat resends its files word for word, and hashing is quicker than decoding.
         spelling = hashlib.sha256(text.encode(errors="replace")).digest()
         digest, size = self._inline.get(spelling, identify)
         _check_size(kind, size, limit)
-        return Source(digest, size, lambda: decode_inline(text))
+        return Source(digest, size, lambda: unread.pop() if unread else decode_inline(text))
 
     def _allowed_path(self, text: str) -> Path:
         folder = self._limits.allowed_local_media_path
