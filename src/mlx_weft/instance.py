@@ -11,6 +11,7 @@ from mlx_weft.conversation import Conversation, RawText
 from mlx_weft.engine import Engine
 from mlx_weft.errors import Overloaded, Unavailable
 from mlx_weft.options import Options
+from mlx_weft.prompt import Prompt
 from mlx_weft.prompts import Prompter
 from mlx_weft.replies import Plan, Planner, Reply, Vocabulary
 from mlx_weft.settings import ModelSettings
@@ -19,7 +20,8 @@ from mlx_weft.status import EngineStatus, ModelInfo
 __all__ = ["Instance", "Reply"]
 
 T = TypeVar("T")
-WORKERS = 4
+QUICK_WORKERS = 4
+SLOW_WORKERS = 16  # many only wait for a download, and the processor admits a few at a time
 
 
 class Instance:
@@ -44,8 +46,8 @@ class Instance:
             settings, checkpoint.generation_config, prompter, self._vocabulary, info.context_length
         )
         # Two pools, so that plain text never waits behind a download, a video or a large schema.
-        self._quick_workers = ThreadPoolExecutor(WORKERS, "weft-prompt")
-        self._slow_workers = ThreadPoolExecutor(WORKERS, "weft-slow-prompt")
+        self._quick_workers = ThreadPoolExecutor(QUICK_WORKERS, "weft-prompt")
+        self._slow_workers = ThreadPoolExecutor(SLOW_WORKERS, "weft-slow-prompt")
         self._places = threading.Semaphore(
             settings.engine.max_waiting + settings.engine.max_num_seqs
         )
@@ -64,9 +66,10 @@ class Instance:
         return reply
 
     async def prompt_tokens(self, source: Conversation | RawText) -> tuple[int, ...]:
-        return await self._prepare(lambda: self._prompter.build(source).tokens, _has_media(source))
+        return await self._prepare(lambda: self._build(source).tokens, _has_media(source))
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self._prompter.check_text(text)
         return self._vocabulary.encode(text, add_special_tokens)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
@@ -90,8 +93,10 @@ class Instance:
 
     def _plan(self, source: Conversation | RawText, options: Options) -> Plan:
         self._engine.check_room()  # again: the queue may have filled while this waited for a worker
-        prompt = self._prompter.build(source, whole=self._engine.batching != "all")
-        return self._planner.plan(source, prompt, options)
+        return self._planner.plan(source, self._build(source), options)
+
+    def _build(self, source: Conversation | RawText) -> Prompt:
+        return self._prompter.build(source, whole=self._engine.batching != "all")
 
     async def _prepare(self, work: Callable[[], T], slow: bool) -> T:
         """Run `work` off the event loop. The line for the workers is bounded, like the engine's."""

@@ -321,3 +321,11 @@ def test_a_tokenizer_that_comes_with_code_does_not_run_it_unless_trusted(edited,
     with pytest.raises(ModelError):
         prompter_for(folder, trust_remote_code=True)
     assert ran.exists()
+
+
+def test_a_named_parser_lets_a_model_choose_tools_that_its_template_cannot_show():
+    offer = ask("What time is it?", tools=(Tool("clock"),))
+    with pytest.raises(RequestError, match="--tool-call-parser hermes"):
+        prompter_for(SMOLLM).build(offer)
+    text = text_of(prompter_for(SMOLLM, tool_parser="hermes"), offer)
+    assert '"name": "clock"' in text and "If you need one" in text

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import threading
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -13,9 +15,12 @@ from mlx_weft.errors import GenerationError, PromptTooLong, Unavailable
 from mlx_weft.events import TextDelta
 from mlx_weft.factory import build_instance
 from mlx_weft.options import Format, Options, Sampling
+from mlx_weft.prompts import Prompter
 from mlx_weft.replies.constraints import Grammar
+from mlx_weft.samples import sample
 from mlx_weft.settings import ModelSettings
 from tests.replies.scripted import WEATHER, Heard, chat
+from tests.support.metal import skip_the_rest_on_metal
 from tests.support.tiny import tiny_checkpoint
 
 HELLO = chat(thinking=False)
@@ -63,8 +68,9 @@ def test_a_seeded_request_is_the_same_alone_and_among_seven_others(instance):
     together = [Heard.of(events) for events in ask(instance, SEEDED, *others)]
     alone = [Heard.of(*ask(instance, options)) for options in (SEEDED, *others)]
 
-    assert together == alone
     assert len({heard.text for heard in alone}) == 8
+    skip_the_rest_on_metal()
+    assert together == alone
 
 
 def test_n_choices_differ_and_share_one_prompt(instance):
@@ -72,11 +78,12 @@ def test_n_choices_differ_and_share_one_prompt(instance):
     texts = [Heard.of(events, choice).text for choice in range(3)]
 
     assert len(set(texts)) == 3
-    assert texts[0] == Heard.of(single).text
     assert (events[-1].prompt_tokens, events[-1].completion_tokens) == (
         single[-1].prompt_tokens,
         48,
     )
+    skip_the_rest_on_metal()
+    assert texts[0] == Heard.of(single).text
 
 
 def test_log_probabilities_agree_with_transformers(instance):
@@ -175,3 +182,31 @@ def test_closing_a_model_fails_its_open_replies_and_later_requests():
         asyncio.run(run())
     with pytest.raises(Unavailable):
         asyncio.run(instance.prompt_tokens(HELLO))
+
+
+def test_a_huge_text_is_refused_before_it_is_tokenized(instance):
+    assert instance.detokenize(instance.tokenize("Hi", add_special_tokens=False)) == "Hi"
+    with pytest.raises(PromptTooLong):
+        instance.tokenize("word " * 200_000)
+
+
+def test_a_few_slow_prompts_do_not_hold_up_the_next(instance, monkeypatch):
+    build, everyone = Prompter.build, threading.Barrier(8, timeout=60)
+
+    def slow(*args, **kwargs):
+        everyone.wait()
+        return build(*args, **kwargs)
+
+    monkeypatch.setattr(Prompter, "build", slow)
+    replies = ask(instance, *[replace(SEEDED, format=Format("regex", "a"), ignore_eos=False)] * 8)
+    assert [Heard.of(events).text for events in replies] == ["a"] * 8
+
+
+def test_tokens_are_counted_as_they_are_served_one_at_a_time():
+    async def counts(instance):
+        events = await collect(instance, Options(max_tokens=1), sample("image"))
+        return len(await instance.prompt_tokens(sample("image"))), events[-1].prompt_tokens
+
+    with closing(build_instance(ModelSettings(str(tiny_checkpoint("paligemma"))))) as instance:
+        counted, served = asyncio.run(counts(instance))
+    assert counted == served

@@ -1,8 +1,10 @@
 import pytest
 
 from mlx_weft.errors import ModelError, PromptTooLong, RequestError
+from mlx_weft.factory import build_instance
 from mlx_weft.options import Options, Sampling
 from mlx_weft.prompt import Prompt
+from mlx_weft.settings import ModelSettings
 from tests.replies.scripted import ScriptedModel, chat
 
 
@@ -51,7 +53,14 @@ def test_a_value_out_of_range_is_refused_by_name(param, options):
 
 def test_a_wrong_default_is_refused_at_load():
     with pytest.raises(ModelError, match="top_p"):
-        ScriptedModel(sampling=Sampling(top_p=9))
+        build_instance(ModelSettings("/unread", sampling=Sampling(top_p=9)))
+    with pytest.raises(ModelError, match="--max-request-tokens"):
+        build_instance(ModelSettings("/unread", max_tokens=100, max_request_tokens=50))
+
+
+def test_the_limit_on_a_reply_holds_without_max_tokens():
+    planner = ScriptedModel(max_request_tokens=50).planner
+    assert planner.plan(chat(), Prompt((1,)), Options()).max_tokens == 50
 
 
 def test_a_reply_gets_the_room_that_the_prompt_leaves():

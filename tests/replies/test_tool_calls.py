@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from mlx_weft.errors import RequestError
+from mlx_weft.errors import ModelError, RequestError
 from mlx_weft.events import ToolCallDelta, ToolCallStart
 from tests.replies.scripted import CLOCK, WEATHER, Heard, ScriptedModel, chat
 
@@ -126,3 +126,10 @@ def test_tools_are_refused_where_their_calls_could_not_be_read():
         ScriptedModel("{{ tools }} <unheard_of>").start(OFFER)
     named = ScriptedModel("{{ tools }} <unheard_of>", tool_parser="hermes")
     assert named.says(FAMILIES["qwen3"][1], OFFER).reason == "tool_calls"
+
+
+def test_a_template_without_tools_takes_only_the_parser_that_weft_can_ask_for():
+    named = ScriptedModel(tool_parser="hermes")
+    assert named.says(FAMILIES["qwen3"][1], OFFER).reason == "tool_calls"
+    with pytest.raises(ModelError, match="--tool-call-parser mistral"):
+        ScriptedModel(tool_parser="mistral")

@@ -95,7 +95,7 @@ MEMORY = Group("Memory", DEFAULTS, [
 
 LIMITS = Group("Limits on one request", DEFAULTS, [
     Flag("--max-request-tokens", COUNT, "max_request_tokens",
-         "The largest max_tokens that it may ask for."),
+         "The longest reply, with or without max_tokens."),
     Flag("--max-schema-mb", MEGABYTES, "max_schema_bytes",
          "The size of a schema or grammar."),
     Flag("--max-media-per-request", COUNT_OR_0, "media.max_media_per_request",

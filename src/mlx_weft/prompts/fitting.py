@@ -21,7 +21,7 @@ def fit(conversation: Conversation, traits: Traits) -> list[Message]:
         raise RequestError("The conversation is empty. Send at least one message.", "messages")
     messages = _named_results(messages)
     if conversation.tools and conversation.tool_choice != "none" and not traits.tools:
-        messages = _with_instruction(messages, _tools_in_words(conversation))
+        messages = _with_instruction(messages, _tools_in_words(conversation, traits))
     messages = _system_first(messages, traits)
     messages = list(_native_calls(messages, traits)) if traits.calls else _calls_in_words(messages)
     if not traits.media_in_results:
@@ -62,19 +62,21 @@ def _named_results(messages: list[Message]) -> list[Message]:
     ]
 
 
-def _tools_in_words(conversation: Conversation) -> str:
+def _tools_in_words(conversation: Conversation, traits: Traits) -> str:
     choice = conversation.tool_choice
-    if choice == "auto":
+    if choice == "auto" and not traits.vouched_calls:
         raise RequestError(
             "This model's chat template shows it no tools, so it would never call one. "
-            'Set tool_choice to "required" or name a tool, or send no tools.',
+            'Set tool_choice to "required" or name a tool, or send no tools. '
+            "Or start the server with --tool-call-parser hermes, to have them described in words.",
             "tools",
         )
     tools = [choice] if isinstance(choice, Tool) else conversation.tools
     listing = "\n".join(json.dumps(tool_schema(tool), ensure_ascii=False) for tool in tools)
+    demand = "If you need one, call it" if choice == "auto" else "Call one"
     return (
         f"You have these tools:\n{listing}\n"
-        f"Call one by answering in this form:\n{_call_in_words(ToolCall('', 'NAME', '{...}'))}"
+        f"{demand} by answering in this form:\n{_call_in_words(ToolCall('', 'NAME', '{...}'))}"
     )
 
 

@@ -1,5 +1,7 @@
 """A conversation's way to a prompt: open its files, write it out, tokenize and splice."""
 
+from dataclasses import replace
+
 from mlx_weft.checkpoint import Checkpoint
 from mlx_weft.conversation import Conversation, RawText, Text
 from mlx_weft.errors import ModelError, RequestError
@@ -37,6 +39,7 @@ class Prompter:
         self.chat_template = find_chat_template(checkpoint.folder, loaded, self.tokenizer)
         template = Template(self.chat_template or BARE_TEMPLATE, self.tokenizer)
         traits = find_traits(template, checkpoint.modalities)
+        traits = replace(traits, vouched_calls=settings.tool_parser not in (None, "auto"))
         self.knows_tools = traits.tools
         self.end_tokens = end_tokens(checkpoint, self.tokenizer, template)
 
@@ -68,6 +71,10 @@ class Prompter:
         if not prompt.tokens:
             raise RequestError("The prompt is empty. Send some text.", "messages")
         return prompt
+
+    def check_text(self, text: str) -> None:
+        """Refuses a text that is far past the context, before its tokens fill the memory."""
+        self._splicer.check_text(text)
 
     def _raw_prompt(self, content: str | tuple[int, ...]) -> Prompt:
         if not content:

@@ -24,6 +24,8 @@ class Traits:
     media_in_results: bool
     user_after_result: bool
     spaces_replies: bool  # it puts a space before a reply, which the model writes by itself
+    # Not found but told, by --tool-call-parser: the model can choose to call a tool.
+    vouched_calls: bool = False
 
 
 def find_traits(template: Template, modalities: Collection[Modality]) -> Traits:

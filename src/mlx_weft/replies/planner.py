@@ -56,7 +56,6 @@ class Planner:
         vocabulary: Vocabulary,
         context_length: int,
     ) -> None:
-        check_settings(settings)
         self._settings = settings
         self._vocabulary = vocabulary
         self._context_length = context_length
@@ -67,6 +66,12 @@ class Planner:
         own_calls = find_call_format(settings.tool_parser, text)
         # A template that knows no tools gets them in plain words, with a request for tagged JSON.
         self._calls = own_calls if template.knows_tools else TAGGED
+        if settings.tool_parser not in (None, "auto") and own_calls != self._calls:
+            raise ModelError(
+                f"--tool-call-parser {settings.tool_parser} cannot be used: this model's chat "
+                "template shows it no tools, and Weft can ask only for the format of `hermes`. "
+                "Name that parser, or leave the flag out."
+            )
 
         self._sampling = over(settings.sampling, model_defaults(generation_config))
         _check_defaults(self._sampling, "generation_config.json")
@@ -79,7 +84,8 @@ class Planner:
 
     def plan(self, source: Conversation | RawText, prompt: Prompt, options: Options) -> Plan:
         """Slow where there is a grammar to compile or a long prompt to count."""
-        max_tokens = min(options.max_tokens or self._settings.max_tokens, self._room(prompt))
+        wanted = options.max_tokens or self._settings.max_tokens
+        max_tokens = min(wanted, self._settings.max_request_tokens, self._room(prompt))
         shape = Shape() if isinstance(source, RawText) else self._shape(source, prompt, options)
         matcher = self._grammars.compile(options.format, shape)
         sampling = over(options.sampling, self._sampling)
@@ -172,6 +178,12 @@ def check_settings(settings: ModelSettings) -> None:
     find_reasoning_format(settings.reasoning_parser, "")
     find_call_format(settings.tool_parser, "")
     _check_defaults(settings.sampling, "the server's settings")
+    chosen = settings.max_tokens != ModelSettings.max_tokens
+    if chosen and settings.max_tokens > settings.max_request_tokens:
+        raise ModelError(
+            f"--max-tokens is {settings.max_tokens}, and --max-request-tokens allows "
+            f"{settings.max_request_tokens}. Lower the first, or raise the second."
+        )
 
 
 def _check_defaults(sampling: Sampling, origin: str) -> None:
