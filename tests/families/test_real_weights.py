@@ -45,3 +45,8 @@ def test_smolvlm2_watches_a_video():
     assert (
         "red" in answer_in_a_batch("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", request, 8).lower()
     )
+
+
+def test_smollm2_answers_a_question():
+    request = chat(["What is the capital of France?"])
+    assert "Paris" in answer_in_a_batch("HuggingFaceTB/SmolLM2-135M-Instruct", request, 8)

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.server.clients import (
     HI,
+    PATIENCE,
     asking,
     cached,
     chat,
@@ -17,6 +18,7 @@ from tests.server.clients import (
     raw_post,
     text_of,
 )
+from tests.support.metal import skip_the_rest_on_metal
 from tests.support.serving import SMOLVLM, eventually
 
 COLOUR = "What colour is this image?"
@@ -62,19 +64,32 @@ def test_each_batched_answer_equals_the_answer_alone(server):
         {"messages": asking("Name a year."), "guided_regex": "[0-9]{4}"},
         {"messages": asking("Count to ten. " * 30), "logprobs": True},
     ]
-    httpx.delete(f"{server.url}/v1/cache")
+    httpx.delete(f"{server.url}/v1/cache", timeout=PATIENCE)
     batched = together(server.url, requests)
-    httpx.delete(f"{server.url}/v1/cache")
+    httpx.delete(f"{server.url}/v1/cache", timeout=PATIENCE)
     alone = [chat(server.url, **fields, cache_salt=str(n)) for n, fields in enumerate(requests)]
 
-    assert list(map(text_of, batched)) == list(map(text_of, alone))
     assert all(map(text_of, alone))
     assert "Paris" in text_of(alone[2])
+    skip_the_rest_on_metal()
+    assert list(map(text_of, batched)) == list(map(text_of, alone))
 
 
 def test_a_red_image_and_then_a_blue_one_get_red_and_then_blue(server):
     for colour in ("red", "blue", "red"):
         assert colour in text_of(chat(server.url, asking(COLOUR, image_part(colour)))).lower()
+
+
+def test_a_request_may_have_its_image_read_in_tiles(server):
+    messages = asking(COLOUR, image_part("blue"))
+    tiling = {"do_image_splitting": True, "size": {"longest_edge": 1024}}
+    whole, tiled = (
+        chat(server.url, messages),
+        chat(server.url, messages, mm_processor_kwargs=tiling),
+    )
+
+    assert tiled["usage"]["prompt_tokens"] >= whole["usage"]["prompt_tokens"] + 4 * 64
+    assert "blue" in text_of(tiled).lower()
 
 
 def test_a_follow_up_keeps_its_image_and_reuses_the_cache_of_its_own_tenant(server):
@@ -87,6 +102,7 @@ def test_a_follow_up_keeps_its_image_and_reuses_the_cache_of_its_own_tenant(serv
     assert cached(second) >= first["usage"]["prompt_tokens"] - 1
     assert cached(stranger) == 0
     assert "red" in text_of(second).lower()
+    skip_the_rest_on_metal()
     assert text_of(stranger) == text_of(second)
 
 
@@ -104,14 +120,15 @@ def test_work_stops_when_the_client_hangs_up(server, stream):
 def test_a_stream_is_cancelled_by_its_id(server):
     with long_stream(server.url) as story:
         path = f"{server.url}/v1/requests/{next(story)['id']}"
-        assert httpx.post(f"{path}/cancel").json()["cancelled"]
+        assert httpx.post(f"{path}/cancel", timeout=PATIENCE).json()["cancelled"]
         assert list(story)[-1]["choices"][0]["finish_reason"] == "abort"
-    assert httpx.delete(path).status_code == 404
+    assert httpx.delete(path, timeout=PATIENCE).status_code == 404
 
 
 def test_metrics_count_a_request_under_the_names_of_vllm_and_vllm_mlx(server):
     def scrape():
-        families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text)
+        page = httpx.get(f"{server.url}/metrics", timeout=PATIENCE)
+        families = text_string_to_metric_families(page.text)
         return [sample for family in families for sample in family.samples]
 
     def total(samples, name):

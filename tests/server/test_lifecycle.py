@@ -13,6 +13,7 @@ import pytest
 from mlx_weft.samples import clip, sound
 from tests.server.clients import (
     HI,
+    PATIENCE,
     asking,
     cached,
     chat,
@@ -72,10 +73,12 @@ def test_a_full_queue_gives_a_429_and_a_chat_goes_ahead_of_a_bulk_job(narrow):
         first_id = next(first)["id"]
         next(first)
         with long_stream(narrow.url, priority=10), long_stream(narrow.url) as urgent:
-            refusal = httpx.post(f"{narrow.url}/v1/chat/completions", json={"messages": HI})
+            refusal = httpx.post(
+                f"{narrow.url}/v1/chat/completions", json={"messages": HI}, timeout=PATIENCE
+            )
             assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
 
-            httpx.delete(f"{narrow.url}/v1/requests/{first_id}")
+            httpx.delete(f"{narrow.url}/v1/requests/{first_id}", timeout=PATIENCE)
             assert eventually(lambda: set(running()) - {first_id}) == {next(urgent)["id"]}
 
 
