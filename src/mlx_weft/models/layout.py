@@ -69,7 +69,7 @@ class Layout:
 def _layer(cache: Any, settings: EngineSettings) -> Layer:
     if type(cache) is ArraysCache and all(state is not None for state in cache.cache):
         return Layer(tuple(Part(a.shape[1:], a.dtype) for a in cache.cache), recurrent=True)
-    if type(cache) not in (KVCache, RotatingKVCache) or getattr(cache, "keep", 0):
+    if type(cache) not in (KVCache, RotatingKVCache) or getattr(cache, "keep", None):
         raise CannotPack(f"it keeps its context in a {type(cache).__name__}")
     if cache.keys is None:
         return Layer()

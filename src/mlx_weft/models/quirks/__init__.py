@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mlx_weft.checkpoint import model_type_of
+from mlx_weft.families import model_type_of
 from mlx_weft.models.quirks import gemma, mistral, mllama, others, qwen
 from mlx_weft.models.quirks.common import Config, Quirks
 

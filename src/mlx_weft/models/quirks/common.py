@@ -43,7 +43,7 @@ class Quirks:
 
     def fit_weights(self, weights: Weights, module: nn.Module) -> Weights:
         """Sees them after mlx-vlm has renamed them, and finds those that it missed."""
-        wanted = set(tree_flatten(module.parameters(), destination={}))
+        wanted = set(dict(tree_flatten(module.parameters())))
         if any(name.startswith("vision_tower.vision_model.") for name in wanted):
             weights = {_nested(name): weight for name, weight in weights.items()}
         head = "language_model.lm_head."
