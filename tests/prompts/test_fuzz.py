@@ -38,7 +38,7 @@ def picture(data):
 
 
 def pages(data):
-    return render_page(data, count_pages(data) - 1, max_pixels=10**5).mode == "RGB"
+    return render_page(data, count_pages(data) - 1, max_image_pixels=10**5).mode == "RGB"
 
 
 def frames(data):
