@@ -72,6 +72,15 @@ def test_weft_itself_can_be_measured_by_its_url(server, tmp_path):
     assert work["prompt_tokens"] == pytest.approx(98, abs=3)
 
 
+def test_running_servers_take_turns(tiny_server, tmp_path):
+    servers = f"a={tiny_server.url}", f"b={tiny_server.url}"
+    options = "--model", "first", "--api-key", KEY, "--runs", 2, "-o", tmp_path
+    done = weft("bench", *servers, "-w", "solo", *options)
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [line[0] for line in done.stderr.splitlines() if ": solo " in line] == list("abab")
+
+
 def test_an_agent_that_keeps_three_screenshots_has_one_encoded_a_turn(tiny_server, tmp_path):
     access = ("--model", "first", "--api-key", KEY, "--seed", 0)
     done = weft("bench", tiny_server.url, *access, "-w", "agent", "--runs", 1, "-o", tmp_path)

@@ -1,8 +1,9 @@
-"""Put one server through the workloads."""
+"""Put servers through the workloads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from mlx_weft.bench.client import BenchError, Client
@@ -23,25 +24,37 @@ class Plan:
     api_key: str | None = None
 
 
-def measure(target: Target, plan: Plan, tell: Callable[[str], None]) -> Result:
+Tell = Callable[[str], None]
+
+
+def measure(targets: Sequence[Target], plan: Plan, tell: Tell) -> Iterator[Result]:
+    """Servers that are all running take turns, run by run, so a machine's drift hits them alike."""
+    all_running = all(target.is_url for target in targets)
+    for group in [targets] if all_running else [[target] for target in targets]:
+        results = {target.name: Result(target.name, target.where) for target in group}
+        for _ in zip_longest(*(_runs(each, plan, results[each.name], tell) for each in group)):
+            pass
+        yield from results.values()
+
+
+def _runs(target: Target, plan: Plan, result: Result, tell: Tell) -> Iterator[None]:
     """A failure is kept in the result, so that it costs no other workload or server its turn."""
-    result = Result(target.name, target.where)
     try:
         if target.is_url:
-            _run_workloads(target.where, plan, result, tell)
-            return result
+            yield from _run_workloads(target.where, plan, result, tell)
+            return
         tell(f"{target.name}: starting")
         with closing(Process(target.where, plan.folder / f"{target.name}.log")) as server:
             ready = server.wait_until_ready()
-            _run_workloads(server.url, plan, result, tell)
+            for _ in _run_workloads(server.url, plan, result, tell):
+                pass
         result.add("ready", wait("", ready))
         result.add("peak memory", Figure("", server.peak_bytes / 1e9, "GB", "lower"))
     except BenchError as error:
         result.failures["start"] = str(error)
-    return result
 
 
-def _run_workloads(url: str, plan: Plan, result: Result, tell: Callable[[str], None]) -> None:
+def _run_workloads(url: str, plan: Plan, result: Result, tell: Tell) -> Iterator[None]:
     client = Client(url, plan.api_key)
     client.model = result.model = plan.model or _only_model(client)
     tell(f"{result.name}: warming up")
@@ -55,6 +68,7 @@ def _run_workloads(url: str, plan: Plan, result: Result, tell: Callable[[str], N
                 figures += found
                 values = ", ".join(f"{each.value:.4g} {each.unit}" for each in found)
                 tell(f"{result.name}: {workload.name} {run}/{plan.runs}: {values}")
+                yield
         except BenchError as error:
             result.failures[workload.name] = str(error)
             tell(f"{result.name}: {workload.name} failed")

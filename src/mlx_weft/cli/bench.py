@@ -65,8 +65,8 @@ def bench(
     # End as on Ctrl-C, which stops the server that is running.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     comparison = Comparison(seed, runs)
-    for target in targets:
-        comparison.results.append(measure(target, plan, lambda line: typer.echo(line, err=True)))
+    for result in measure(targets, plan, lambda line: typer.echo(line, err=True)):
+        comparison.results.append(result)
         # Written after each server, so that an interrupted comparison keeps what it has.
         (output / "results.json").write_text(json.dumps(comparison.as_json(), indent=2) + "\n")
         (output / "results.md").write_text(table(comparison), encoding="utf-8")

@@ -81,8 +81,7 @@ def serve(
     from mlx_weft.registry.heap import use_one_heap
     from mlx_weft.server import run
 
-    if registry.policy.memory_bytes or registry.policy.idle_seconds:
-        use_one_heap()
+    use_one_heap()
     run.serve(registry, settings)
 
 

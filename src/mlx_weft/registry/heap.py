@@ -1,4 +1,4 @@
-"""Makes glibc hand an unloaded model's memory back to the system. Elsewhere it does nothing."""
+"""Makes glibc hand freed memory back to the system. Elsewhere it does nothing."""
 
 import ctypes
 import gc
@@ -8,9 +8,9 @@ _M_ARENA_MAX = -8
 
 
 def use_one_heap() -> None:
-    """Call this before any thread starts, in a process that will unload models.
+    """Call this before any thread starts.
 
-    Each load starts threads, glibc gives each a heap, and it can trim only the first heap whole.
+    glibc gives each thread a heap, keeps what is freed in each, and can trim only the first whole.
     """
     if libc := _glibc():
         libc.mallopt(_M_ARENA_MAX, 1)
