@@ -111,6 +111,48 @@ def test_a_16_bit_model_keeps_its_cache_and_logits_in_16_bits(name):
     assert {array.dtype for array in (*state(rig), rig.loop._flight.logits)} == {mx.bfloat16}
 
 
+@each_kind
+def test_no_op_of_a_mixed_step_or_its_draw_is_float64(name):
+    rig = streaming(name, 3, "bfloat16")
+    rig.submit(text_prompt(9, 20), sampling=Sampling(temperature=0.8, top_k=5, logit_bias={7: 1}))
+    rig.loop._land()
+    rig.batch.rearrange()
+    chunks, types = rig.batch.scheduler.plan(64), set()
+
+    def step():
+        logits, _ = rig.batch.runner.forward(chunks, None, {})
+        return rig.loop._draw(logits, chunks)[0].arrays
+
+    def note(item):
+        if item["type"] == "primitive":
+            types.update(dtype for _, _, dtype in item["outputs"])
+
+    mx.disable_compile()  # a fused op cannot be exported
+    try:
+        mx.export_function(note, lambda _: step(), mx.zeros(1))
+    finally:
+        mx.enable_compile()
+    assert mx.bfloat16 in types
+    assert mx.float64 not in types
+
+
+@each_kind
+def test_decode_attention_has_the_shape_of_metals_vector_kernel(name, monkeypatch):
+    rig, calls = streaming(name, 5, "bfloat16"), []
+    attend = mx.fast.scaled_dot_product_attention
+
+    def spy(queries, keys, values, *, mask, **options):
+        calls.append((queries.shape[2], queries.dtype, keys.dtype, mask.dtype))
+        assert mask.any(axis=-1).all(), "kernels disagree on a row that is masked whole"
+        return attend(queries, keys, values, mask=mask, **options)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", spy)
+    rig.batch.cancel(rig.batch.scheduler.running[1:2])  # leaves an empty slot
+    rig.step(2)
+    assert set(calls) == {(1, mx.bfloat16, mx.bfloat16, mx.bool_)}
+    assert sum(request.streaming for request in rig.batch.scheduler.running) == 4
+
+
 def test_ended_requests_hold_no_arrays():
     rig = Rig(PLAIN, cache_bytes=0)
 
