@@ -33,10 +33,13 @@ class RunningServer:
 def running_server(
     *args: object, env: Mapping[str, str] | None = None, weft: Sequence[str] = WEFT
 ) -> Iterator[RunningServer]:
-    """`args` follow `weft serve`. The port is a free one unless they name it."""
+    """`args` follow `weft serve`. The port is a free one unless they name it.
+
+    A request that sets no temperature is greedy, so that no test depends on luck.
+    """
     port = () if "--port" in args else ("--port", "0")
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        command = [*weft, "serve", *map(str, args), *port]
+        command = [*weft, "serve", "--default-temperature", "0", *map(str, args), *port]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         server = RunningServer(process, Path(log.name))
 

@@ -54,8 +54,11 @@ def test_map_keeps_the_order_and_takes_an_endless_input(model):
     assert asyncio.run(first_ten()) == alone * 2
 
 
-def test_a_reply_follows_its_schema(model):
-    assert json.loads(model.chat("Which?", schema={"enum": ["a", "b"]}).text) in ("a", "b")
+def test_a_reply_follows_its_schema():
+    # A family that cannot think: random weights may open a thought and never close it.
+    with Model(tiny_checkpoint("gemma3_text")) as model:
+        answer = model.chat("Which?", schema={"enum": ["a", "b"]}, temperature=0)
+    assert json.loads(answer.text) in ("a", "b")
 
 
 def test_mistakes_are_named_and_cost_the_model_nothing(model, tmp_path):
