@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from mlx_weft.checkpoint import Checkpoint, find_checkpoint
-from mlx_weft.engine import Engine, SharedMemory, device_memory
+from mlx_weft.engine import Engine, SharedMemory, budget_bytes
 from mlx_weft.errors import ModelError, WeftError
 from mlx_weft.families import FAMILIES
 from mlx_weft.instance import Instance
@@ -124,9 +124,7 @@ def _check_room(
     """Refuses before loading, which could push the whole machine into swap."""
     if settings.quantize or settings.dtype != "auto":
         return  # the size on disk says little, so the engine judges the loaded weights
-    engine = settings.engine
-    budget = engine.memory_bytes or int(device_memory() * engine.memory_fraction)
-    budget = min(budget, memory.total) if memory else budget
+    budget = budget_bytes(settings.engine, memory)
     if checkpoint.weight_bytes >= budget:
         raise ModelError(
             f"The weights of {settings.model} take {checkpoint.weight_bytes / MIB:,.0f} MB, and "

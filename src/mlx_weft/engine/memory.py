@@ -70,6 +70,12 @@ class SharedMemory:
         return [other for other in self._shares if other is not share]
 
 
+def budget_bytes(settings: EngineSettings, shared: SharedMemory | None) -> int:
+    """The most that one engine may take, its weights included."""
+    own = settings.memory_bytes or int(device_memory() * settings.memory_fraction)
+    return min(own, shared.total) if shared else own
+
+
 class Budget:
     """One engine's view of the memory. Caches live on what requests leave."""
 
@@ -81,9 +87,8 @@ class Budget:
         shared: SharedMemory | None,
         wake: Callable[[], None],
     ) -> None:
-        own = settings.memory_bytes or int(device_memory() * settings.memory_fraction)
-        self._shared = shared or SharedMemory(own)
-        self.total = min(own, self._shared.total)
+        self.total = budget_bytes(settings, shared)
+        self._shared = shared or SharedMemory(self.total)
         self.weights = weights
         if weights >= self.total:
             raise ModelError(
